@@ -1,0 +1,233 @@
+"""What a run is asked, sees and concludes: the types of `report.json`.
+
+A GPU is always named by the index that nvidia-smi prints. In a pair (a, b), GPU a acts on GPU b's memory.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from peersweep.errors import ErrorName
+
+FORMAT = 1
+
+Verdict = Literal["pass", "reproduced", "limit", "fault", "error", "skip"]
+StackName = Literal["cupy", "numba"]
+Via = Literal["read", "write", "copy", "staged", "ipc"]
+Pair = tuple[int, int]
+Gpus = tuple[int, ...]
+
+STACKS: tuple[StackName, ...] = ("cupy", "numba")
+PAIR_CHECKS = ("peer_access", "narrow_as", "peer_add", "peer_copy", "peer_ipc", "bandwidth")
+GROUP_CHECKS = ("peer_mesh", "allreduce_direct", "allreduce_staged", "allreduce_nccl", "ranks")
+MISTAKES = ("wrong_device", "offset_devices")
+CHECK_NAMES = PAIR_CHECKS + GROUP_CHECKS + MISTAKES
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """The flags of a run, with the machine's defaults filled in."""
+
+    machine: str = "real"  # or a preset's name, or a machine file's path
+    gpus: int | None = None
+    devices: Gpus | None = None
+    checks: tuple[str, ...] = CHECK_NAMES
+    stacks: tuple[StackName, ...] = STACKS
+    seed: int = 0
+    repeat: int = 1
+    size: int = 16384  # bytes in one payload
+    timeout: float = 60.0
+    deadline: float | None = None
+    provoke: bool = True
+    share: bool = False
+    fail_fast: bool = False
+    fail_on: Literal["fault", "limit"] = "fault"
+    isolate: Literal["fault", "case"] = "fault"
+    min_gbps: float | None = None  # stands in for the sibling links, which a replay does not measure
+
+
+class Gpu(Struct, kw_only=True):
+    """One selected GPU. None is what the driver does not support or would not say."""
+
+    index: int
+    uuid: str
+    name: str
+    bus_id: str = ""  # as sysfs writes it: 0000:3d:00.0
+    lost: bool = False
+    compute_capability: tuple[int, int] | None = None
+    memory: int | None = None
+    free_memory: int | None = None
+    compute_mode: Literal["default", "exclusive", "prohibited"] | None = None
+    mig: bool = False
+    nvlinks: int | None = None  # those that are active
+    nvswitch: bool = False
+    pcie_generation: int | None = None  # the most that GPU and slot allow
+    pcie_width: int | None = None  # likewise
+    pcie_width_under_load: int | None = None
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
+    compute_programs: int = 0  # other programs, when the run began
+    graphics_programs: int = 0
+    iommu: Literal["translated", "passthrough", "off", "unknown"] = "unknown"
+    acs: Literal["on", "off", "unknown"] = "unknown"
+
+    @property
+    def label(self) -> str:
+        """Containers renumber GPUs, so findings give the bus too: "GPU 2 (3d:00)"."""
+        bus = self.bus_id.removeprefix("0000:").removesuffix(".0")
+        return f"GPU {self.index} ({bus})" if bus else f"GPU {self.index}"
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    pair: Pair
+    peer: bool  # what the driver claims
+    level: str = "?"  # the PCIe path: PIX, PXB, PHB, NODE or SYS
+    nvlinks: int = 0
+    max_gbps: float | None = None  # one way
+
+    @property
+    def label(self) -> str:
+        return f"NV{self.nvlinks}" if self.nvlinks else self.level
+
+
+class Host(Struct, kw_only=True):
+    system: str = ""
+    driver: str | None = None
+    cuda: str | None = None  # the newest that the driver supports
+    installed: int = 0  # GPUs that NVML lists, selected or not
+    libraries: dict[str, str] = {}
+    environment: dict[str, str] = {}  # CUDA_* and NCCL_*
+
+
+class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One check, on one stack, on one ordered list of GPUs. A pair check on one GPU is its control."""
+
+    check: str
+    stack: StackName
+    devices: Gpus
+    with_gpus: Gpus = ()  # the process holds a context on these as well
+    via: Via | None = None  # this kind of transfer alone
+    extra_rank: bool = False  # one more rank than GPUs
+    nccl_p2p: bool = True  # False sets NCCL_P2P_DISABLE=1
+
+    @property
+    def count(self) -> int:
+        return len(self.devices) + self.extra_rank
+
+
+class Symptom(Struct, frozen=True, omit_defaults=True):
+    """Something that went wrong, and during which transfer."""
+
+    error: ErrorName
+    detail: str
+    code: int | None = None
+    pair: Pair | None = None
+    via: Via | None = None
+
+
+class Outcome(Case, frozen=True, kw_only=True, omit_defaults=True):
+    """A case and its verdict. `error`, `code` and `pair` repeat the symptom that decided it."""
+
+    verdict: Verdict
+    error: ErrorName | None
+    seconds: float
+    code: int | None = None
+    pair: Pair | None = None
+    detail: str = ""  # what was seen, or why the case was skipped
+    symptoms: tuple[Symptom, ...] = ()
+    right: tuple[Via, ...] = ()  # the kinds of transfer whose data was verified and right
+    tries: int = 1
+    failures: int = 0
+    verified_bytes: int = 0
+    gbps: dict[str, float] = {}  # copy, read and write for `bandwidth`; algbw and busbw for an AllReduce
+    latency_us: float | None = None
+
+    @property
+    def case(self) -> Case:
+        return Case(**{name: getattr(self, name) for name in Case.__struct_fields__})
+
+
+class Onset(Struct, frozen=True, kw_only=True):
+    """The smallest count at which a group check fails. Larger counts may pass: see the cases."""
+
+    check: str
+    stack: StackName
+    gpus: int
+    verdict: Verdict
+    error: ErrorName | None
+    code: int | None
+    pair: Pair | None
+
+
+class Remedy(Struct, frozen=True):
+    text: str
+    devices: Gpus
+    verified: bool  # it ran, and passed
+
+
+class Cure(Remedy, frozen=True):
+    """All the remedies in one, those that keep every GPU first. `devices` is the largest good set."""
+
+    remedies: tuple[Remedy, ...] = ()
+
+
+class Finding(Struct, kw_only=True):
+    """One cause, however many cases showed it."""
+
+    verdict: Verdict  # fault, limit or error
+    error: ErrorName
+    devices: Gpus  # the smallest set that still shows it
+    pairs: tuple[Pair, ...] = ()
+    summary: str
+    replay: str
+    cure: Cure | None = None
+    code: int | None = None
+    via: tuple[Via, ...] = ()
+    stacks: tuple[StackName, ...] = ()
+    tries: int = 1
+    failures: int = 1  # 1 of several tries: seen once, and never again
+    smallest: bool = True  # False where shrinking did not run, or ran out of budget
+    details: list[str] = []  # further sentences on what was seen
+    likely_causes: list[str] = []  # not tested
+    evidence: list[str] = []  # facts about the host that bear on it
+
+
+class Xid(Struct, frozen=True):
+    gpu: int
+    code: int
+    ours: bool  # logged for an illegal access that this run provoked
+
+
+class Change(Struct, frozen=True):
+    """One difference from the baseline."""
+
+    text: str
+    worse: bool
+
+
+class Stats(Struct, kw_only=True):
+    processes: int = 0
+    contexts: int = 0
+    seconds: float = 0.0
+
+
+class Report(Struct, kw_only=True):
+    format: int = FORMAT
+    virtual: bool
+    verdict: Verdict
+    seed: int
+    complete: bool = True
+    stopped: Literal["interrupted", "deadline", "fail_fast"] | None = None
+    version: str = ""
+    started: str = ""  # ISO 8601, UTC
+    machine: str = "real"  # or the virtual machine's name
+    options: Options = field(default_factory=Options)
+    host: Host = field(default_factory=Host)
+    gpus: list[Gpu]
+    links: list[Link] = []
+    onsets: list[Onset]
+    findings: list[Finding]
+    notes: list[str] = []  # worth knowing, but no finding
+    xids: list[Xid] = []
+    changes: list[Change] | None = None  # None without --baseline
+    cases: list[Outcome]
+    stats: Stats

@@ -1,0 +1,61 @@
+"""CuPy and Numba behind one protocol. Only workers import the two implementations."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Protocol
+
+from peersweep.model import StackName
+from peersweep_kernels import Launch
+
+
+class Stack(Protocol):
+    """One library's own way to do each thing, with nothing enabled or retried behind the caller's back.
+
+    Devices are CUDA ordinals. Calls act on this thread's current device, which is 0 until `use` says
+    otherwise, and queue on its default stream. A failed call raises `CudaError`.
+    """
+
+    def use(self, ordinal: int) -> None:
+        """Make the device current, creating its context if need be."""
+
+    def contexts(self) -> list[int]:
+        """The ordinals on which the driver says that this process has a context. Creates none."""
+
+    def can_access_peer(self, ordinal: int, peer: int) -> bool: ...
+
+    def enable_peer_access(self, peer: int) -> None: ...
+
+    def disable_peer_access(self, peer: int) -> None: ...
+
+    def allocate(self, size: int) -> int:
+        """An allocation of its own, from no pool, so that it can be exported."""
+
+    def free(self, address: int) -> None: ...
+
+    def memset(self, address: int, byte: int, size: int) -> None: ...
+
+    def upload(self, address: int, data: bytes) -> None: ...
+
+    def download(self, address: int, size: int) -> bytes: ...
+
+    def copy(self, target: int, target_ordinal: int, source: int, source_ordinal: int, size: int) -> None:
+        """Queue a copy for the copy engine. Without peer access the driver stages it through the host."""
+
+    def launch(self, launch: Launch) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def time(self, enqueue: Callable[[], None]) -> float:
+        """Seconds between two device events, one on each side of what `enqueue` queues."""
+
+    def export_handle(self, address: int) -> bytes: ...
+
+    def open_handle(self, handle: bytes) -> int:
+        """Map another process's allocation, enabling peer access to its GPU if need be."""
+
+    def close_handle(self, address: int) -> None: ...
+
+
+def load(name: StackName) -> Stack:
+    stack: Stack = import_module(f"{__name__}.{name}_stack").STACK
+    return stack
