@@ -72,3 +72,121 @@ CODES = {code.number: code for code in [
 
 def name_of(code: int) -> ErrorName:
     return CODES[code].error if code in CODES else "other"
+
+
+class Kind(NamedTuple):
+    meaning: str
+    next_step: str
+    checks: tuple[str, ...]  # those that can show it, the likeliest first
+    doubt: str  # what a log that holds it cannot tell
+
+
+ERRORS: dict[ErrorName, Kind] = {
+    "too_many_peers": Kind(
+        "a GPU has no peer slot left",
+        "Show the program only the GPUs that it uses, with CUDA_VISIBLE_DEVICES.",
+        ("peer_mesh",),
+        "who held the slots. A GPU has 8, shared by every program on the machine, an X server included.",
+    ),
+    "illegal_access": Kind(
+        "a kernel touched memory that it may not",
+        "Use NCCL or staged copies between GPUs that cannot peer; if one GPU alone fails too, "
+        "run compute-sanitizer.",
+        ("allreduce_direct", "peer_access", "narrow_as", "peer_add", "wrong_device", "offset_devices"),
+        "whether a second GPU had any part in it. It may be a plain indexing bug, and the call that "
+        "reports it is seldom the one that caused it.",
+    ),
+    "invalid_ordinal": Kind(
+        "a process asked for a GPU that it cannot see",
+        "Compare the launcher's ranks per node with the allocation and CUDA_VISIBLE_DEVICES.",
+        ("ranks",),
+        "whether the launcher started too many ranks, or a GPU was hidden or missing.",
+    ),
+    "peer_unsupported": Kind(
+        "two GPUs cannot reach each other's memory",
+        "Keep to GPUs that can peer, or stage through the host (NCCL_P2P_DISABLE=1).",
+        ("peer_access", "peer_ipc", "allreduce_nccl"),
+        "whether the pair can never peer, or claims that it can and then refuses.",
+    ),
+    "wrong_data": Kind(
+        "data arrived wrong",
+        "Check the ECC counts (nvidia-smi -q -d ECC) and, between GPUs, the IOMMU and ACS settings.",
+        ("peer_copy", "narrow_as", "peer_add"),
+        "whether the fault comes back. A sweep touches only a little of each GPU's memory.",
+    ),
+    "stray_context": Kind(
+        "a process holds a context on a GPU that it does not use",
+        "Select the device before any other CUDA call, in every process and every thread.",
+        ("wrong_device", "ranks"),
+        "which call made the context.",
+    ),
+    "hang": Kind(
+        "work did not finish in time",
+        "Try NCCL_P2P_DISABLE=1, and check the IOMMU and ACS settings if that cures it.",
+        ("allreduce_nccl", "peer_copy", "narrow_as"),
+        "whether a link stalled. A rank that died, ran late or skipped a collective looks the same, "
+        "and so does the network between nodes.",
+    ),
+    "crash": Kind(
+        "a kernel or its process died",
+        "Look for an Xid line in the kernel log (dmesg) at the same time.",
+        ("narrow_as", "peer_add", "peer_copy"),
+        "whether the kernel or the GPU is to blame.",
+    ),
+    "slow": Kind(
+        "a link is far slower than it should be",
+        "Check the link's width and generation under load, its NVLinks (nvidia-smi nvlink -s) and ACS.",
+        ("bandwidth",),
+        "whether another program shared the link.",
+    ),
+    "gpu_lost": Kind(
+        "a GPU is missing, or no longer answers",
+        "Look for Xid 79 in the kernel log (dmesg), then check the GPU's power, cooling and seating.",
+        ("peer_access", "peer_copy", "ranks"),
+        "why the GPU is gone. One that a container or CUDA_VISIBLE_DEVICES hides can look the same.",
+    ),
+    "gpu_busy": Kind(
+        "a GPU refuses new contexts",
+        "Check its compute mode and who is using it (nvidia-smi -q -d COMPUTE,PIDS).",
+        ("ranks",),
+        "who held the GPU at the time.",
+    ),
+    "out_of_memory": Kind(
+        "a GPU's memory is full",
+        "See who holds the memory (nvidia-smi), or ask for less.",
+        ("wrong_device",),
+        "who held the memory. Mostly the job is too large; if GPU 0 alone fills up, every rank may "
+        "have left a context there.",
+    ),
+    "link_error": Kind(
+        "an NVLink or NVSwitch reported an error",
+        "Read the link's error counters (nvidia-smi nvlink -e) and Fabric Manager's log.",
+        ("peer_copy", "narrow_as", "bandwidth"),
+        "which end of the link is at fault.",
+    ),
+    "not_ready": Kind(
+        "the driver is waiting for a system service",
+        "On an NVSwitch machine, start Fabric Manager (nvidia-fabricmanager) of the driver's own version.",
+        ("peer_access",),
+        "whether Fabric Manager was stopped, still starting, or of another version than the driver.",
+    ),
+    "driver_mismatch": Kind(
+        "the driver, the CUDA libraries and the GPU do not fit together",
+        "Use a build for this driver and GPU (see nvidia-smi), and reboot if the driver was just upgraded.",
+        ("narrow_as",),
+        "which part is the odd one out. A sweep tests the driver with its own libraries, not the program's.",
+    ),
+    "device_assert": Kind(
+        "a kernel's own assertion failed",
+        "Run again on one GPU with CUDA_LAUNCH_BLOCKING=1, and check the indices and labels.",
+        ("peer_copy", "narrow_as"),
+        "where the bad value came from. Mostly it is an index out of range, but a faulty link can "
+        "deliver one.",
+    ),
+    "other": Kind(
+        "an error with no known tie to the GPU count",
+        "Run again with CUDA_LAUNCH_BLOCKING=1 and NCCL_DEBUG=INFO, which name the call that failed.",
+        ("narrow_as", "peer_copy", "allreduce_nccl"),
+        "whether the machine has any part in it.",
+    ),
+}
