@@ -1,0 +1,167 @@
+"""The fork server: a process that has imported and warmed both libraries, but never touched CUDA.
+
+Importing them takes seconds, and forking a hundredth of that. A child of a process that has initialised CUDA
+cannot use CUDA, so neither this process nor its parent ever does.
+"""
+
+import ctypes
+import gc
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from peersweep import virtual, worker
+from peersweep.errors import UsageError
+from peersweep.machine import Machine
+from peersweep.worker import Worker
+
+PR_SET_PDEATHSIG = 1
+WARM_UP = 300.0  # seconds; a first import from a network file system can take minutes
+LIBRARIES = ("pynvml", "peersweep.checks", "peersweep.stacks.cupy_stack", "peersweep.stacks.numba_stack")
+
+
+class Template:
+    """The parent's handle on the fork server. Safe to use from several threads."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._lock = threading.Lock()
+        self._socket, theirs = socket.socketpair()
+        self._pipe = Connection(os.dup(self._socket.fileno()))
+        self._ready = False
+        started: Future[subprocess.Popen[bytes]] = Future()
+        # The kernel kills the server when the thread that started it ends, so it gets a thread of its own.
+        threading.Thread(target=self._start, args=(theirs, started), daemon=True).start()
+        self._process = started.result()
+
+    def _start(self, theirs: socket.socket, started: Future[subprocess.Popen[bytes]]) -> None:
+        cache = user_cache_path("peersweep")
+        try:
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(int(self._machine.virtual))],
+                    stdin=theirs,
+                    stdout=2,
+                    start_new_session=True,  # Ctrl-C is for the parent, which then ends its children in order
+                    env=os.environ
+                    | {
+                        "PYTHONPATH": os.pathsep.join(sys.path),
+                        "OPENBLAS_NUM_THREADS": "1",  # a process with threads cannot be forked safely
+                        "CUPY_CACHE_DIR": str(cache / "cupy"),
+                        "NUMBA_CACHE_DIR": str(cache / "numba"),
+                    },
+                )
+        except OSError as error:
+            started.set_exception(error)
+        else:
+            started.set_result(process)
+            process.wait()
+
+    def wait_until_warm(self, timeout: float = WARM_UP) -> None:
+        with self._lock:
+            if not self._ready:
+                if not self._pipe.poll(timeout):
+                    raise worker.Hung(f"importing CuPy and Numba took over {timeout:g} s")
+                if error := self._answer():
+                    raise error
+                self._ready = True
+
+    def fork(self, environment: dict[str, str] | None = None) -> Worker:
+        self.wait_until_warm()
+        ours, theirs = socket.socketpair()
+        log = tempfile.TemporaryFile()  # noqa: SIM115 (the worker closes it)
+        with self._lock, theirs:
+            self._pipe.send(self._machine.environment | (environment or {}))
+            socket.send_fds(self._socket, [b"."], [theirs.fileno(), log.fileno()])
+            return Worker(self._answer(), Connection(ours.detach()), log, self._reap)
+
+    def _reap(self, pid: int) -> int | None:
+        with self._lock:
+            try:
+                self._pipe.send(pid)
+                status: int | None = self._answer()
+            except OSError:
+                return -signal.SIGKILL  # the server is gone, and took its children along
+            return status
+
+    def _answer(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            raise ChildProcessError("the process that forks the workers has ended") from None
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(worker.GRACE)
+        with self._lock:
+            self._pipe.close()
+            self._socket.close()
+
+
+def _die_with(parent: int) -> None:
+    """So that not even `kill -9` of peersweep leaves a process behind."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _warm_up() -> None:
+    # What fails here fails again in the worker that needs it, where it is reported against a case.
+    for library in LIBRARIES:
+        with suppress(Exception):
+            import_module(library)
+    with suppress(Exception):
+        import_module("peersweep_kernels.numba_kernels").warm()
+    gc.freeze()  # a child's collections would otherwise copy every page of these libraries
+
+
+def _fork(environment: dict[str, str], pipe: int, log: int) -> int:
+    server = os.getpid()
+    if pid := os.fork():
+        os.close(pipe)
+        os.close(log)
+        return pid
+    _die_with(server)
+    # An abandoned worker must not hold the caller's output open: a CI step would wait for it.
+    for stream, replacement in enumerate((os.open(os.devnull, os.O_RDONLY), log, log)):
+        os.dup2(replacement, stream)
+    os.environ.update(environment)
+    worker.serve(Connection(pipe))
+
+
+def _serve(parent: int, on_virtual_driver: bool) -> None:
+    _die_with(parent)
+    pipe, carrier = Connection(0), socket.socket(fileno=0)
+    try:
+        if on_virtual_driver:
+            virtual.install()
+    except UsageError as error:
+        pipe.send(error)
+        return
+    _warm_up()
+    pipe.send(None)
+    while True:
+        request = pipe.recv()
+        if isinstance(request, int):
+            ended, status = os.waitpid(request, os.WNOHANG)
+            pipe.send(os.waitstatus_to_exitcode(status) if ended else None)
+        else:
+            pipe.send(_fork(request, *socket.recv_fds(carrier, 1, 2)[1]))
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _serve(int(sys.argv[1]), sys.argv[2] == "1")
+    os._exit(0)
