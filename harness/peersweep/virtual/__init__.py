@@ -1,0 +1,1 @@
+"""A virtual NVIDIA driver, on which the real CuPy, Numba and pynvml run unchanged."""
