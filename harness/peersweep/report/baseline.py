@@ -1,0 +1,216 @@
+"""`--baseline`: what changed since an earlier run, and which of it is for the worse."""
+
+from collections.abc import Iterable, Iterator
+
+from peersweep.errors import UsageError
+from peersweep.model import Change, Finding, Gpu, Link, Report
+from peersweep.report import tables, wording
+from peersweep.report.text import counted, figure, grouped, listed
+
+# The share of its bandwidth that a transfer may lose to clocks and chance. A real loss is far larger: a
+# PCIe link that drops a generation, or half its lanes, loses half.
+LINK_NOISE = 0.2
+ALLREDUCE_NOISE = 0.35  # many launches and waits, which feel the load on the host as well
+
+Places = tuple[str, ...]  # GPUs by bus id: their numbers shift when one drops out
+
+
+def check(baseline: Report, report: Report) -> None:
+    """Refuse a baseline that could not tell a change in the machine from a change in the question."""
+    if reason := next(_obstacles(baseline, report), None):
+        raise UsageError(f"cannot compare with the baseline: {reason}")
+
+
+def _obstacles(baseline: Report, report: Report) -> Iterator[str]:
+    if baseline.virtual != report.virtual:
+        then, now = ("a virtual machine" if run.virtual else "real GPUs" for run in (baseline, report))
+        yield f"it ran on {then}, and this run is on {now}"
+    if not baseline.complete:
+        yield "it did not finish"
+    if not wording.tested(baseline):
+        yield "it tested no GPU"
+    for before, after in zip(_flags(baseline), _flags(report), strict=True):
+        if before != after:
+            yield f"it ran with {before}, and this run has {after}"
+    # With the same flags, other GPUs are a change to report. With other flags, they were asked for.
+    if _selection(baseline) != _selection(report):
+        picked = baseline.options.devices or report.options.devices
+        asked = {run.options.gpus or len(run.gpus) for run in (baseline, report)}
+        if list(_present(baseline)) != list(_present(report)) and (picked or len(asked) > 1):
+            yield f"it ran with {_selection(baseline)}, and this run has {_selection(report)}"
+
+
+def _flags(report: Report) -> list[str]:
+    options = report.options
+    return [
+        f"--checks {','.join(sorted(options.checks))}",
+        f"--stack {options.stacks[0] if len(options.stacks) == 1 else 'both'}",
+        f"--size {options.size}",
+        "provocations" if options.provoke else "--no-provoke",
+    ]
+
+
+def _selection(report: Report) -> str:
+    if report.options.devices:
+        return f"--devices {','.join(map(str, report.options.devices))}"
+    return f"--gpus {report.options.gpus}" if report.options.gpus else f"all {len(report.gpus)} GPUs"
+
+
+def _present(report: Report) -> dict[str, Gpu]:
+    return {_place(gpu): gpu for gpu in report.gpus if not gpu.lost}
+
+
+def _place(gpu: Gpu) -> str:
+    return gpu.bus_id.lower() or gpu.uuid
+
+
+class _Run:
+    """A report, with its GPUs named by where they sit."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.gpus = _present(report)
+        self._places = {gpu.index: _place(gpu) for gpu in report.gpus}
+        self.links = {self.places(link.pair): link for link in report.links}
+        self.onsets = {(o.check, o.stack): o for o in report.onsets if o.verdict != "reproduced"}
+        self.faults = {(f.error, self.places(f.devices)): f for f in report.findings if f.verdict == "fault"}
+        self.answered = {case.check for case in report.cases if case.verdict not in ("skip", "error")}
+        timed = [case for cases in tables.timed_by_link(report).values() for case in cases]
+        self.timed = {
+            (case.check, self.places(case.devices), case.stack): case
+            for case in timed + tables.widest_allreduces(report)
+        }
+
+    def places(self, devices: Iterable[int] | None) -> Places:
+        return tuple(self._places.get(index, "") for index in devices or ())
+
+    def faulty_links(self) -> set[Places]:
+        """In both directions: turning peer access off, the usual cure, takes both."""
+        pairs = {pair for finding in self.faults.values() for pair in finding.pairs}
+        pairs |= {case.pair for case in self.report.cases if case.verdict == "fault" and case.pair}
+        return {self.places(pair)[::step] for pair in pairs for step in (1, -1)}
+
+
+def changes(baseline: Report, report: Report) -> list[Change]:
+    then, now = _Run(baseline), _Run(report)
+    given_up = {pair for pair in then.faulty_links() if pair in now.links and not now.links[pair].peer}
+    return [
+        *_gpus(then, now),
+        *_links(then, now, given_up),
+        *_onsets(then, now, given_up),
+        *_faults(then, now),
+        *_bandwidth(then, now, given_up),
+        *_software(then, now),
+    ]
+
+
+def _gpus(then: _Run, now: _Run) -> Iterator[Change]:
+    for place, gpu in then.gpus.items():
+        if place not in now.gpus:
+            yield Change(f"The baseline's {gpu.label} is missing.", worse=True)
+    for place, gpu in now.gpus.items():
+        if place not in then.gpus:
+            yield Change(f"{gpu.label} is new.", worse=False)
+        elif gpu.name != then.gpus[place].name:
+            yield Change(f"{gpu.label} was {then.gpus[place].name}, and is {gpu.name}.", worse=False)
+
+
+def _links(then: _Run, now: _Run, given_up: set[Places]) -> Iterator[Change]:
+    def difference(item: tuple[Places, Link]) -> Change | None:
+        pair, after = item
+        before = then.links.get(pair)
+        if not before or not all(place in then.gpus and place in now.gpus for place in pair):
+            return None
+        if before.peer and pair in given_up:
+            return Change("Peer access is gone, where it was faulty in the baseline,", worse=False)
+        if before.peer != after.peer:
+            return Change(f"Peer access is {'gone' if before.peer else 'new'}", worse=before.peer)
+        if before.label != after.label:
+            fewer = after.nvlinks < before.nvlinks and pair not in then.faulty_links()
+            return Change(f"The link went from {before.label} to {after.label}", worse=fewer)
+        return None
+
+    for change, links in grouped(now.links.items(), difference).items():
+        if change:
+            pairs = listed((f"[{link.pair[0]}, {link.pair[1]}]" for _, link in links), most=6)
+            yield Change(f"{change.text} on {counted(len(links), 'pair')}: {pairs}.", change.worse)
+
+
+def _onsets(then: _Run, now: _Run, given_up: set[Places]) -> Iterator[Change]:
+    found = []
+    for key in then.onsets | now.onsets:
+        before, after = then.onsets.get(key), now.onsets.get(key)
+        if after and before and (after.gpus, after.verdict) == (before.gpus, before.verdict):
+            continue
+        was = f"it stopped at {before.gpus} ({before.verdict})" if before else "it had no onset"
+        if after:
+            # A count that the baseline never tried cannot have got worse, and an error is no answer.
+            passed_then = after.gpus in tables.passing_counts(then.report, *key)
+            earlier = after.gpus < before.gpus if before else passed_then
+            graver = before is not None and after.gpus == before.gpus and after.verdict == "fault"
+            excused = after.verdict == "error" or (
+                after.verdict == "limit" and now.places(after.pair) in given_up
+            )
+            text = f"now stops at {counted(after.gpus, 'GPU')} ({after.verdict}, {after.error}); {was}"
+            found.append((key, text, (earlier or graver) and not excused))
+        elif before and before.gpus in tables.passing_counts(now.report, *key):
+            found.append((key, f"now passes at {counted(before.gpus, 'GPU')}; {was}", False))
+    for (check, text, worse), same in grouped(found, lambda item: (item[0][0], *item[1:])).items():
+        stacks = wording.on_stacks(stack for (_, stack), *_ in same)
+        yield Change(f"{wording.activity(check)} {stacks} {text}.", worse)
+
+
+def _faults(then: _Run, now: _Run) -> Iterator[Change]:
+    def only_in(one: _Run, other: _Run) -> list[Finding]:
+        return [finding for key, finding in one.faults.items() if key not in other.faults]
+
+    for finding in only_in(now, then):
+        yield Change(f"New fault: {finding.summary}", worse=True)
+    if now.report.complete:
+        for finding in only_in(then, now):
+            yield Change(f"No longer seen: {finding.summary}", worse=False)
+        if unanswered := then.answered - now.answered:
+            yield Change(f"No answer this time from {listed(sorted(unanswered))}.", worse=False)
+
+
+def _bandwidth(then: _Run, now: _Run, given_up: set[Places]) -> Iterator[Change]:
+    if not tables.speeds_count(now.report):
+        return
+    moves = []
+    for key, case in now.timed.items():
+        noise = LINK_NOISE if case.check == "bandwidth" else ALLREDUCE_NOISE
+        for method, before in then.timed[key].gbps.items() if key in then.timed else ():
+            after = case.gbps.get(method)
+            if after is not None and method != "algbw" and abs(after - before) > noise * max(before, after):
+                moves.append((after / before if before else float("inf"), before, after, method, case))
+
+    shared = any(gpu.compute_programs for run in (then, now) for gpu in run.gpus.values())
+    for (check, fell), alike in grouped(moves, lambda move: (move[-1].check, move[0] < 1)).items():
+        _, before, after, method, case = (min if fell else max)(alike, key=lambda move: move[0])
+        text = (
+            f"Bandwidth {'fell' if fell else 'rose'} from {figure(before)} to {figure(after)} GB/s "
+            f"({method}; {wording.case_name(case)})"
+        )
+        if others := sorted({move[-1].devices for move in alike} - {case.devices}):
+            text += f", and also for {listed(map(list, others), most=6)}"
+        # An AllReduce that now goes round a faulty link is bound to be slower.
+        excused = shared or (check != "bandwidth" and bool(given_up))
+        yield Change(text + ", with other programs on the GPUs" * shared + ".", worse=fell and not excused)
+
+
+def _software(then: _Run, now: _Run) -> Iterator[Change]:
+    def versions(report: Report) -> dict[str, str | None]:
+        host = report.host
+        return {
+            "The system": host.system,
+            "The driver": host.driver,
+            "CUDA": host.cuda,
+            "peersweep": report.version,
+            **host.libraries,
+            **host.environment,
+        }
+
+    before, after = versions(then.report), versions(now.report)
+    for name in before | after:
+        if (old := before.get(name)) != (new := after.get(name)):
+            yield Change(f"{name} went from {old or 'none'} to {new or 'none'}.", worse=False)

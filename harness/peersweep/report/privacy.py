@@ -1,0 +1,62 @@
+"""Takes host names, user names and UUIDs out of text that is meant for a public bug report."""
+
+import getpass
+import os
+import re
+import socket
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+import msgspec
+
+from peersweep.model import Report
+
+_HOME = re.compile(r"/(?:home\w*|[Uu]sers)/([^\W\d][\w-]*(?:\.[\w-]+)*)")
+_UUID = re.compile(
+    r"""\b(?:(?:GPU|MIG)-)+[0-9a-f]+(?:-[0-9a-f]+)*\b  # CUDA accepts any unique prefix
+      | [0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}""",
+    re.VERBOSE | re.IGNORECASE,
+)
+# Clusters put user names anywhere in a path, so no folder is kept but the system's own.
+_PATH = re.compile(
+    r"""(?<![\w/.~>)-])
+        (?!/dev/nvidia|/(?:proc|sys|etc|usr/lib\w*)/|/usr/local/cuda)
+        [\w.~-]*/[^\s'":,;()]+""",
+    re.VERBOSE,
+)
+_NCCL_HOST = re.compile(r"(?<![\w.-])[\w.-]+(?=:\d+:\d+ \[\d+\])")  # a log line's host:pid:thread [device]
+_PLACE_SETTING = re.compile(r"(?:FILE|PATH|DIR|DIRECTORY|HOME|ROOT|ADDR|ADDRESS|HOST\w*|_ID|USER\w*)$")
+
+
+class Anonymiser:
+    """A report names neither its host nor its user, so these are the ones here, and those in its paths."""
+
+    def __init__(self, report: Report) -> None:
+        self._gpus = [gpu for gpu in report.gpus if gpu.uuid]
+        host = socket.gethostname()
+        hosts = [host, host.partition(".")[0], os.environ.get("SLURMD_NODENAME")]
+        users = [os.environ.get("SUDO_USER"), *_HOME.findall(msgspec.json.encode(report).decode())]
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            users.append(getpass.getuser())
+        masks = dict.fromkeys(users, "<user>") | dict.fromkeys(hosts, "<host>")
+        # "root" gives nobody away, and PCIe has root ports.
+        self._masks = {name: mask for name, mask in masks.items() if name and name != "root"}
+        names = "|".join(map(re.escape, sorted(self._masks, key=len, reverse=True)))
+        self._name = re.compile(rf"(?<![^\W_])(?:{names})(?![^\W_])")
+
+    def text(self, text: str) -> str:
+        for gpu in self._gpus:
+            text = text.replace(gpu.uuid, f"<UUID of GPU {gpu.index}>")
+        text = _PATH.sub(_file_name, _NCCL_HOST.sub("<host>", _UUID.sub("<UUID>", text)))
+        return self._name.sub(lambda match: self._masks.get(match[0], ""), text)
+
+    def setting(self, name: str, value: str) -> str:
+        """NCCL_COMM_ID and its like name other hosts, which no pattern could tell from words."""
+        return "<hidden>" if _PLACE_SETTING.search(name) else value
+
+
+def _file_name(match: re.Match[str]) -> str:
+    path = PurePosixPath(match[0])
+    if not (match[0].startswith(("/", "~", ".")) or path.suffix[1:].isalpha()):
+        return match[0]  # GB/s, read/write
+    return f"<path>/{path.name}" if path.suffix else "<path>"

@@ -1,0 +1,128 @@
+"""A run's folder: making it, keeping a journal in it, and saving and loading its report."""
+
+import itertools
+import os
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from peersweep.errors import UsageError
+from peersweep.model import FORMAT, Outcome, Report
+from peersweep.report import junit, markdown, page
+
+RESULTS = Path("peersweep-results")
+REPORT = "report.json"
+JOURNAL = "cases.jsonl"
+RENDERERS = {"report.html": page.render, "report.md": markdown.render, "junit.xml": junit.render}
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def create(out: str | None) -> Path:
+    """The folder that `--out` names, or else a new one that no other run has had."""
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    folder = RESULTS if out is None else Path(out.replace("{host}", host))
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # better to learn it now than after the sweep
+        return _new_folder(folder) if out is None else folder
+
+
+def _new_folder(parent: Path) -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    folder, suffixes = parent / stamp, itertools.count(2)
+    while True:
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            folder = parent / f"{stamp}-{next(suffixes)}"
+
+
+class Journal:
+    """Keeps each finished case on disk, so that a killed run still leaves a report."""
+
+    def __init__(self, folder: Path, report: Report) -> None:
+        self._path = folder / JOURNAL
+        self._lock = threading.Lock()
+        with _writing(folder):
+            for name in (REPORT, JOURNAL, *RENDERERS):
+                (folder / name).unlink(missing_ok=True)
+        write(
+            folder / REPORT,
+            as_json(msgspec.structs.replace(report, complete=False, verdict="error", cases=[])),
+        )
+
+    def add(self, outcome: Outcome) -> None:
+        with self._lock, _writing(self._path), self._path.open("ab") as file:
+            file.write(msgspec.json.encode(outcome) + b"\n")
+
+
+def save(report: Report, folder: Path) -> None:
+    write(folder / REPORT, as_json(report))
+    for name, render in RENDERERS.items():
+        write(folder / name, render(report))
+    (folder / JOURNAL).unlink(missing_ok=True)
+
+
+def as_json(value: msgspec.Struct) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=1).decode() + "\n"
+
+
+def write(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with _writing(path):
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"cannot write to {path}: {reason}") from error
+
+
+def load(path: Path | str) -> Report:
+    """Read a run's folder or its `report.json`, with the cases that only its journal holds."""
+    path = Path(path)
+    try:
+        path = path / REPORT if path.is_dir() else path
+        data = path.read_bytes()
+        # The format comes first: a newer report need not fit today's types.
+        if (version := msgspec.json.decode(data, type=_Header).format) > FORMAT:
+            raise UsageError(
+                f"{path} has format {version}, newer than this peersweep's {FORMAT}: upgrade peersweep"
+            )
+        report = msgspec.json.decode(data, type=Report)
+        if not report.complete and path.name == REPORT and (journal := path.with_name(JOURNAL)).exists():
+            path = journal
+            return _merge(report, journal.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged, or not from peersweep: {error}") from error
+    return report
+
+
+def _merge(report: Report, journal: bytes) -> Report:
+    from peersweep.conclude import from_cases  # only a killed run pays for importing the judge
+
+    whole_lines = journal[: journal.rfind(b"\n") + 1]
+    outcomes = report.cases + msgspec.json.Decoder(Outcome).decode_lines(whole_lines)
+    cases = list({outcome.case: outcome for outcome in outcomes}.values())
+    return report if cases == report.cases else from_cases(msgspec.structs.replace(report, cases=cases))

@@ -1,0 +1,145 @@
+"""A report's cases, arranged by pair, by GPU count and by link."""
+
+from collections import Counter
+from collections.abc import Iterable
+from statistics import median
+from typing import NamedTuple
+
+from peersweep.model import GROUP_CHECKS, PAIR_CHECKS, Gpu, Outcome, Pair, Report, StackName, Verdict
+from peersweep.report.text import byte_size, figure, grouped, listed
+
+WORST_FIRST: tuple[Verdict, ...] = ("fault", "error", "limit", "pass", "reproduced", "skip")
+METHODS = ("copy", "read", "write")
+LOCAL = "local"  # stands for the link where a GPU works on its own memory
+
+
+class Cell(NamedTuple):
+    """What the pair checks say about one ordered pair, or on the diagonal about one GPU."""
+
+    pair: Pair
+    link: str
+    peer: bool
+    verdict: Verdict
+    cases: list[Outcome]
+
+    @property
+    def speeds(self) -> dict[str, float]:
+        return speeds(self.cases)
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=WORST_FIRST.index, default="skip")
+
+
+def tally(cases: Iterable[Outcome]) -> dict[Verdict, int]:
+    counts = Counter(case.verdict for case in cases)
+    return {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
+
+
+def speeds(cases: Iterable[Outcome]) -> dict[str, float]:
+    """The median GB/s of each method that these cases timed."""
+    timed = [case.gbps for case in cases if case.gbps]
+    methods = dict.fromkeys(method for gbps in timed for method in gbps)
+    return {method: median(gbps[method] for gbps in timed if method in gbps) for method in methods}
+
+
+def speeds_count(report: Report) -> bool:
+    """On hardware, a short transfer times the launch rather than the link."""
+    return report.virtual or report.options.size >= 64 * 2**20
+
+
+def matrix(report: Report) -> list[list[Cell]]:
+    """One row for each acting GPU."""
+    links = {link.pair: link for link in report.links}
+    cases = grouped(
+        (case for case in report.cases if case.check in PAIR_CHECKS and case.devices),
+        lambda case: (case.devices[0], case.devices[-1]),
+    )
+
+    def cell(a: Gpu, b: Gpu) -> Cell:
+        pair = (a.index, b.index)
+        link, seen = links.get(pair), cases.get(pair, [])
+        verdict = "fault" if a is b and a.lost else worst(case.verdict for case in seen)
+        label = LOCAL if a is b else link.label if link else "?"
+        return Cell(pair, label, bool(link and link.peer), verdict, seen)
+
+    return [[cell(a, b) for b in report.gpus] for a in report.gpus]
+
+
+def by_count(report: Report) -> dict[tuple[str, StackName], dict[int, Outcome]]:
+    """For each group check and stack, its case at each GPU count."""
+    series = grouped(
+        (case for case in report.cases if case.check in GROUP_CHECKS), lambda case: (case.check, case.stack)
+    )
+    order = sorted(series, key=lambda key: (GROUP_CHECKS.index(key[0]), key[1]))
+    return {key: {case.count: case for case in series[key]} for key in order}
+
+
+def passing_counts(report: Report, check: str, stack: StackName) -> set[int]:
+    cases = by_count(report).get((check, stack), {})
+    return {count for count, case in cases.items() if case.verdict == "pass"}
+
+
+def timed_by_link(report: Report) -> dict[str, list[Outcome]]:
+    """The `bandwidth` cases that have figures, by link type."""
+    labels: dict[tuple[int, ...], str] = {link.pair: link.label for link in report.links}
+    timed = [case for case in report.cases if case.check == "bandwidth" and case.gbps]
+    return grouped(timed, lambda case: LOCAL if len(case.devices) == 1 else labels.get(case.devices, "?"))
+
+
+def bandwidth_table(report: Report) -> list[list[str]]:
+    """Medians for each link type, under a row of headings. Empty where nothing was timed."""
+    rows = []
+    for link, cases in timed_by_link(report).items():
+        gbps = speeds(cases)
+        latencies = [case.latency_us for case in cases if case.latency_us is not None]
+        figures = [*map(gbps.get, METHODS), median(latencies) if latencies else None]
+        rows.append([link, *("-" if value is None else figure(value) for value in figures)])
+    return rows and [["Link", "Copy GB/s", "Read GB/s", "Write GB/s", "Latency us"], *rows]
+
+
+def widest_allreduces(report: Report) -> list[Outcome]:
+    """For each AllReduce and stack, the timed case on the most GPUs."""
+    timed = ([c for c in cases.values() if c.gbps and c.count > 1] for cases in by_count(report).values())
+    return [max(cases, key=lambda case: case.count) for cases in timed if cases]
+
+
+def allreduce_table(report: Report) -> list[list[str]]:
+    rows = []
+    for (check, count), cases in grouped(widest_allreduces(report), lambda c: (c.check, c.count)).items():
+        gbps = speeds(cases)
+        rows.append([check, str(count), *(figure(gbps.get(name, 0)) for name in ("algbw", "busbw"))])
+    return rows and [["AllReduce", "GPUs", "algbw GB/s", "busbw GB/s"], *rows]
+
+
+def gpu_table(report: Report) -> list[list[str]]:
+    """One row for each GPU, without the columns that are unknown for all of them."""
+
+    def facts(gpu: Gpu) -> dict[str, object]:
+        pcie = gpu.pcie_generation and f"Gen{gpu.pcie_generation} x{gpu.pcie_width or '?'}"
+        if gpu.pcie_width_under_load not in (None, gpu.pcie_width):
+            pcie = f"{pcie or '?'} (x{gpu.pcie_width_under_load} under load)"
+        return {
+            "GPU": gpu.index,
+            "Model": gpu.name + " (MIG)" * gpu.mig + " (lost)" * gpu.lost,
+            "Bus": gpu.bus_id or None,
+            "Memory": gpu.memory and byte_size(gpu.memory),
+            "Capability": gpu.compute_capability and "{}.{}".format(*gpu.compute_capability),
+            "PCIe": pcie,
+            "NVLinks": gpu.nvlinks and f"{gpu.nvlinks}{' (NVSwitch)' * gpu.nvswitch}",
+            "IOMMU": gpu.iommu,
+            "ACS": gpu.acs,
+            "Compute mode": None if gpu.compute_mode == "default" else gpu.compute_mode,
+            "Uncorrected ECC": gpu.ecc_uncorrected or None,
+            "Other programs": gpu.compute_programs + gpu.graphics_programs or None,
+        }
+
+    rows = [facts(gpu) for gpu in report.gpus]
+    known = [name for row in rows[:1] for name in row if any(r[name] not in (None, "unknown") for r in rows)]
+    cells = [["-" if row[name] is None else str(row[name]) for name in known] for row in rows]
+    return cells and [known, *cells]
+
+
+def models(gpus: Iterable[Gpu]) -> str:
+    names = Counter(gpu.name for gpu in gpus if not gpu.lost)
+    return listed(f"{count} x {name}" for name, count in sorted(names.items())) or "no GPU"

@@ -1,0 +1,150 @@
+"""The result on one screen. Colour only repeats what the words say, so that a CI log loses nothing."""
+
+import textwrap
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from peersweep.model import Report, Verdict
+from peersweep.report import tables, wording
+from peersweep.report.text import one_line
+from peersweep.report.wording import Line
+
+_STYLES = {
+    "pass": "green",
+    "reproduced": "cyan",
+    "limit": "yellow",
+    "fault": "bold red",
+    "error": "bold magenta",
+    "skip": "dim",
+    "incomplete": "bold magenta",
+    "worse": "bold red",
+    "works": "green",
+}
+_MARKS: dict[Verdict, tuple[str, str]] = {
+    "pass": ("ok", "passes"),
+    "limit": ("--", "no peer access or slot"),
+    "fault": ("BAD", "fault"),
+    "error": ("ERR", "no answer"),
+    "skip": (".", "not tested"),
+}
+_FEW_CASES = 4  # a replay holds one case for each stack
+
+
+def virtual_label(machine_name: str) -> str:
+    return one_line(wording.virtual_label(machine_name))
+
+
+def show(report: Report, console: Console) -> None:
+    screen = Screen(console)
+    if report.virtual:
+        screen.put(Text(virtual_label(report.machine), "bold"))
+    screen.prose(
+        f"{tables.models(report.gpus)}, driver {report.host.driver or 'not found'}, seed {report.seed}"
+    )
+
+    if len(report.cases) <= _FEW_CASES:
+        cases = [Line(c.verdict, f"{wording.case_name(c)}. {wording.seen(c)}") for c in report.cases]
+        screen.section(_shouted(cases))
+    else:
+        screen.section(_shouted(wording.onsets(report)))
+        _matrix(report, screen)
+        _bandwidth(report, screen)
+        screen.section(wording.demonstrations(report), wording.DEMONSTRATIONS)
+
+    for finding in report.findings:
+        label = finding.verdict.upper()
+        screen.section([Line(label, finding.summary), *(Line("", detail) for detail in finding.details)])
+        screen.lines(wording.advice(finding), indent=len(label) + 2)
+    screen.section(wording.notes(report))
+    screen.section(wording.changes(report), "Against the baseline")
+
+    verdict = [Line(f"Verdict: {report.verdict.upper()}", wording.headline(report))]
+    verdict += [Line("", wording.coverage(report)), *wording.omissions(report)]
+    if regression := wording.regression(report):
+        verdict.append(Line("WORSE", regression))
+    if incomplete := wording.incomplete(report):
+        verdict.append(Line("INCOMPLETE", incomplete))
+    screen.section(verdict)
+    if report.virtual:
+        screen.put(Text(virtual_label(report.machine), "bold"))
+
+
+class Screen:
+    """Prints only `Text`, which rich never reads as markup, and wraps by itself, to spare commands."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.width = max(40, min(console.width, 120))
+
+    def put(self, *parts: Text | str | tuple[str, str]) -> None:
+        line = Text.assemble(*parts)
+        line.rstrip()
+        self.console.print(line, soft_wrap=True)
+
+    def prose(self, text: str, style: str = "") -> None:
+        for row in textwrap.wrap(one_line(text), self.width, break_on_hyphens=False):
+            self.put((row, style))
+
+    def section(self, lines: Sequence[Line], title: str = "") -> None:
+        if lines:
+            self.put()
+            self.prose(title, "bold")
+            self.lines(lines, indent=2 if title else 0)
+
+    def lines(self, lines: Sequence[Line], indent: int = 0) -> None:
+        """Labels in one column, their texts in the next."""
+        margin = indent + max((len(one_line(line.label)) for line in lines), default=0) + 2
+        for line in lines:
+            label, rows = one_line(line.label), [one_line(f"{line.text} {line.aside}")]
+            if not line.paste:
+                room = max(20, self.width - margin)
+                rows = textwrap.wrap(rows[0], room, break_long_words=False, break_on_hyphens=False)
+            for row in rows:
+                self.put(((" " * indent + label).ljust(margin), _style(label)), row)
+                label = ""
+
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        cells = [[one_line(cell) for cell in row] for row in rows]
+        widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
+        for row in cells:
+            self.put("  ", *((c.ljust(width), _style(c)) for c, width in zip(row, widths, strict=True)))
+
+
+def _style(label: str) -> str:
+    return _STYLES.get(label.lower().removeprefix("verdict: "), "")
+
+
+def _shouted(lines: list[Line]) -> list[Line]:
+    return [line._replace(label=line.label.upper()) for line in lines]
+
+
+def _matrix(report: Report, screen: Screen) -> None:
+    rows = tables.matrix(report)
+    verdicts = {cell.verdict for row in rows for cell in row}
+    if len(rows) < 2 or verdicts == {"skip"}:
+        return
+    screen.put()
+    room = (max(screen.console.width, 80) - 5) // len(rows)
+    if room < 4:
+        screen.prose(f"A matrix of {len(rows)} GPUs does not fit here: see report.html.")
+        return
+
+    def text(cell: tables.Cell) -> str:
+        mark = _MARKS.get(cell.verdict, _MARKS["pass"])[0]
+        return f"{mark} {one_line(cell.link)}" if room >= 9 and cell.link != tables.LOCAL else mark
+
+    width = max(4, *(len(text(cell)) + 1 + (room > 9) for row in rows for cell in row))
+    screen.put(("GPU  " + "".join(str(gpu.index).ljust(width) for gpu in report.gpus), "bold"))
+    for gpu, row in zip(report.gpus, rows, strict=True):
+        screen.put((f"{gpu.index:>3}  ", "bold"), *((text(c).ljust(width), _style(c.verdict)) for c in row))
+    legend = ", ".join(" ".join(mark) for verdict, mark in _MARKS.items() if verdict in verdicts)
+    screen.prose(f"{legend}. {wording.MATRIX}", "dim")
+
+
+def _bandwidth(report: Report, screen: Screen) -> None:
+    links = [f"{link} {'/'.join(gbps)}" for link, *gbps, _ in tables.bandwidth_table(report)[1:]]
+    sums = [f"{check} {busbw} on {n} GPUs" for check, n, _, busbw in tables.allreduce_table(report)[1:]]
+    lines = [Line("copy/read/write GB/s", ", ".join(links)), Line("busbw GB/s", ", ".join(sums))]
+    screen.section([line for line in lines if line.text], wording.bandwidth_title(report))

@@ -1,0 +1,246 @@
+"""The sentences that the terminal, the page, the Markdown and the JUnit file have in common."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from peersweep.errors import ErrorName
+from peersweep.model import (
+    CHECK_NAMES,
+    Finding,
+    Onset,
+    Outcome,
+    Report,
+    StackName,
+    Verdict,
+)
+from peersweep.report import tables
+from peersweep.report.text import byte_size, counted, figure, grouped, listed, sentence
+
+STACK_NAMES: dict[StackName, str] = {"cupy": "CuPy", "numba": "Numba"}
+DEMONSTRATIONS = (
+    "Program mistakes, made on purpose. They fail on any machine, and say nothing about this one."
+)
+MATRIX = "The row's GPU acts on the column's memory; the diagonal is each GPU alone."
+
+_HEADLINES: dict[Verdict, str] = {
+    "fault": "The machine broke a promise.",
+    "error": "No full answer: some of the work could not be done.",
+    "limit": "Nothing is broken, but some uses of these GPUs stop working.",
+}
+_STOPPED = {
+    "interrupted": "it was interrupted",
+    "deadline": "it reached its deadline",
+    "fail_fast": "--fail-fast stopped it at the first failure",
+    None: "it was killed, or is still running",
+}
+_ACTIVITIES = {
+    "peer_mesh": "Peer mapping",
+    "allreduce_direct": "Direct AllReduce",
+    "allreduce_staged": "Staged AllReduce",
+    "allreduce_nccl": "NCCL AllReduce",
+    "ranks": "One process per GPU",
+}
+_SYMPTOMS: dict[ErrorName | None, str] = {
+    "too_many_peers": "no peer slot is left",
+    "illegal_access": "an illegal memory access",
+    "invalid_ordinal": "invalid device ordinal",
+    "peer_unsupported": "no peer access",
+    "wrong_data": "wrong data",
+    "stray_context": "a context on the wrong GPU",
+    "hang": "a hang",
+    "crash": "a crash",
+    "slow": "a slow transfer",
+    "gpu_lost": "a GPU is lost",
+    "gpu_busy": "a GPU is busy",
+    "out_of_memory": "out of memory",
+    "link_error": "a link error",
+    "not_ready": "the system is not ready",
+    "driver_mismatch": "the driver does not match",
+    "device_assert": "a device-side assert",
+}
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+    paste: bool = False  # holds something for a shell: never wrapped
+    aside: str = ""
+
+
+def virtual_label(machine: str) -> str:
+    return f"VIRTUAL MACHINE {machine}: no real GPU is tested."
+
+
+def headline(report: Report) -> str:
+    if report.verdict == "error" and not tested(report):
+        return "No answer: no GPU was tested."
+    if report.verdict == "reproduced":
+        return "The deliberate mistake showed its symptom, and its cure passed."
+    return _HEADLINES.get(report.verdict, "Everything that was tested works.")
+
+
+def incomplete(report: Report) -> str | None:
+    return None if report.complete else f"This run did not finish: {_STOPPED[report.stopped]}."
+
+
+def tested(report: Report) -> set[int]:
+    """The GPUs about which some case gave an answer."""
+    lost = {gpu.index for gpu in report.gpus if gpu.lost}
+    return {gpu for c in report.cases if c.verdict not in ("skip", "error") for gpu in c.devices} - lost
+
+
+def coverage(report: Report) -> str:
+    installed = max(report.host.installed, len(report.gpus))
+    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in tables.tally(report.cases).items())
+    verified = byte_size(sum(case.verified_bytes for case in report.cases))
+    return (
+        f"{len(tested(report))} of {counted(installed, 'GPU')} tested, {verified} verified, "
+        f"in {counted(len(report.cases), 'case')}{verdicts and f' ({verdicts})'}."
+    )
+
+
+def omissions(report: Report) -> list[Line]:
+    """What the verdict does not cover, and why."""
+    lines = []
+    skipped = (case for case in report.cases if case.verdict == "skip")
+    # Reasons that differ only in their GPU numbers are one reason.
+    for cases in grouped(skipped, lambda case: re.sub(r"\d+", "", case.detail)).values():
+        checks = listed(dict.fromkeys(case.check for case in cases))
+        alike = ", and the like" if len({case.detail for case in cases}) > 1 else ""
+        reason = cases[0].detail.removesuffix(".")
+        lines.append(Line("Skipped", f"{counted(len(cases), 'case')} of {checks}: {reason}{alike}."))
+    if not set(CHECK_NAMES) <= set(report.options.checks):
+        lines.append(Line("Chosen", f"only {listed(report.options.checks)}, of {len(CHECK_NAMES)} checks."))
+    return lines
+
+
+def on_stacks(stacks: Iterable[StackName]) -> str:
+    return f"on {listed(STACK_NAMES[stack] for stack in sorted(set(stacks)))}"
+
+
+def onsets(report: Report) -> list[Line]:
+    """A sentence for each onset that is about this machine, labelled with its verdict."""
+    real = sorted((onset for onset in report.onsets if onset.verdict != "reproduced"), key=lambda o: o.gpus)
+    alike = grouped(real, lambda o: (o.check, o.gpus, o.verdict, o.error, o.code, o.pair))
+    return [Line(same[0].verdict, _onset(report, same)) for same in alike.values()]
+
+
+def activity(check: str) -> str:
+    return _ACTIVITIES.get(check, check)
+
+
+def _onset(report: Report, same: list[Onset]) -> str:
+    onset, stacks = same[0], {onset.stack for onset in same}
+    noun = "rank" if onset.check == "ranks" else "GPU"
+    verb, seen = "fails", _SYMPTOMS.get(onset.error, "an unexpected error")
+    if onset.verdict == "error":
+        verb = "gives no answer"
+    elif (onset.check, onset.error) == ("peer_mesh", "too_many_peers"):
+        verb = "runs out"
+    if onset.pair:
+        a, b = onset.pair
+        if onset.error == "too_many_peers":
+            seen = f"GPU {a} cannot map GPU {b}"
+        elif (onset.error, onset.verdict) == ("illegal_access", "limit"):
+            seen = f"GPU {a} reads GPU {b} without peer access, an illegal access"
+        else:
+            seen += f" on GPU {a}" if a == b else f" when GPU {a} reaches GPU {b}"
+    ran = {case.stack for case in report.cases if case.check == onset.check and case.verdict != "skip"}
+    where = "" if ran <= stacks else f" {on_stacks(stacks)}"
+    code = f" (error {onset.code})" if onset.code else ""
+    text = f"{activity(onset.check)} {verb} at {counted(onset.gpus, noun)}{where}: {seen}{code}."
+
+    # Failure need not be monotonic, and counts may be skipped: name only counts that were seen to pass.
+    passed = sorted(set.intersection(*(tables.passing_counts(report, onset.check, s) for s in stacks)))
+    working = [n for n in passed if n < onset.gpus][-1:] + [n for n in passed if n > onset.gpus]
+    if working:
+        text += f" 1 {noun} works." if working == [1] else f" {listed(working)} {noun}s work."
+    return text
+
+
+def advice(finding: Finding) -> list[Line]:
+    """What follows a finding's summary and details."""
+    remedies = (finding.cure.remedies or (finding.cure,)) if finding.cure else ()
+    lines = [Line("Evidence", fact) for fact in finding.evidence]
+    lines += [Line("Likely cause", cause) for cause in finding.likely_causes]
+    for remedy in remedies:
+        label, aside = ("Works", "(tried: passes)") if remedy.verified else ("May work", "(not verified)")
+        lines.append(Line(label, remedy.text, bool(re.search(r"[A-Z]=", remedy.text)), aside))
+    return lines + [Line("Replay", finding.replay, paste=True)] * bool(finding.replay)
+
+
+def demonstrations(report: Report) -> list[Line]:
+    shown = grouped((case for case in report.cases if case.verdict == "reproduced"), lambda case: case.check)
+    return [Line(check, seen(cases[0])) for check, cases in shown.items()]
+
+
+def case_name(case: Outcome) -> str:
+    gpus = ("GPU " if len(case.devices) == 1 else "GPUs ") + ",".join(map(str, case.devices))
+    variants = [
+        (case.extra_rank, "one rank too many"),
+        (case.via, f"{case.via} only"),
+        (not case.nccl_p2p, "NCCL_P2P_DISABLE=1"),
+    ]
+    parts = [f"{case.check} on {gpus}", STACK_NAMES[case.stack], *(text for on, text in variants if on)]
+    return ", ".join(parts)
+
+
+def seen(case: Outcome) -> str:
+    """What one case saw, or why it was skipped."""
+    parts = [case.detail or _SYMPTOMS.get(case.error, "")]
+    if case.verdict == "pass" and case.verified_bytes:
+        parts.append(f"{byte_size(case.verified_bytes)} verified")
+    if case.failures and case.tries > 1:
+        parts.append(f"Failed in {case.failures} of {case.tries} tries")
+    if case.gbps:
+        parts.append("GB/s: " + ", ".join(f"{method} {figure(gbps)}" for method, gbps in case.gbps.items()))
+    return " ".join(sentence(part) for part in parts if part)
+
+
+def notes(report: Report) -> list[Line]:
+    lines = [Line("Note", note) for note in report.notes]
+    for (code, ours), xids in grouped(report.xids, lambda xid: (xid.code, xid.ours)).items():
+        gpus = listed(f"GPU {gpu}" for gpu in sorted({xid.gpu for xid in xids}))
+        origin = "from illegal accesses that this run provoked" if ours else "not provoked by this run"
+        lines.append(Line(f"Xid {code}", f"logged {counted(len(xids), 'time')} for {gpus}: {origin}."))
+    return lines
+
+
+def changes(report: Report) -> list[Line]:
+    """The differences from the baseline, the worse ones first. Empty without a baseline."""
+    if report.changes == []:
+        return [Line("Same", "Nothing changed.")]
+    ordered = sorted(report.changes or [], key=lambda change: not change.worse)
+    return [Line("Worse" if change.worse else "Changed", change.text) for change in ordered]
+
+
+def regression(report: Report) -> str | None:
+    worse = sum(change.worse for change in report.changes or [])
+    return f"Worse than the baseline in {counted(worse, 'way')}." if worse else None
+
+
+def bandwidth_title(report: Report) -> str:
+    origin = "modelled, not measured" if report.virtual else "measured"
+    return f"Bandwidth ({origin}; medians, {byte_size(report.options.size)} a transfer)"
+
+
+def facts(report: Report) -> list[Line]:
+    """What a maintainer would ask for."""
+    host, options, stats = report.host, report.options, report.stats
+    rows = {
+        "Machine": report.virtual and f"{report.machine} (virtual)",
+        "GPUs": tables.models(report.gpus),
+        "System": host.system,
+        "Driver": host.driver or "none found",
+        "CUDA": host.cuda and f"{host.cuda} (the newest that the driver supports)",
+        "Libraries": ", ".join(f"{name} {version}" for name, version in host.libraries.items()),
+        "peersweep": report.version,
+        "Run": f"seed {report.seed}, {byte_size(options.size)} payloads, {on_stacks(options.stacks)}"
+        + ", --no-provoke" * (not options.provoke)
+        + ", --share" * options.share,
+        "Started": report.started,
+        "Cost": stats.seconds
+        and f"{stats.seconds:.1f} s; processes {stats.processes}, contexts {stats.contexts}",
+    }
+    return [Line(label, text) for label, text in rows.items() if isinstance(text, str) and text]
