@@ -1,7 +1,7 @@
 """Grids and arguments, worked out once for both languages.
 
-A block moves a tile at a time, each of its threads four quads of 16 bytes. Words that fill no whole tile,
-which is all of them at an address that is not a multiple of 16, are taken one by one.
+A block moves one tile, each of its threads four quads of 16 bytes. Words that fill no whole tile are loose,
+as are all words at an address that is not a multiple of 16: further blocks take those, one to a thread.
 """
 
 from dataclasses import dataclass
@@ -33,15 +33,14 @@ class Launch:
 
 def fill(target: int, count: int, seed: int, dtype: Dtype) -> Launch:
     """Write the seed's pattern, in which no value is zero, poison or denormal."""
-    return _launch(
-        "fill", _blocks(count), target, _tiles(count, target), count, key_of(seed), _is_float(dtype)
-    )
+    tiles, blocks = _split(count, target)
+    return _launch("fill", blocks, target, tiles, count, key_of(seed), _is_float(dtype))
 
 
 def add(target: int, addend: int, count: int, dtype: Dtype) -> Launch:
     """target += addend. int32 wraps."""
-    tiles = _tiles(count, target, addend)
-    return _launch("add", _blocks(count), target, addend, tiles, count, _is_float(dtype))
+    tiles, blocks = _split(count, target, addend)
+    return _launch("add", blocks, target, addend, tiles, count, _is_float(dtype))
 
 
 def narrow_as(out: int, source: int, window: Window) -> Launch:
@@ -64,8 +63,8 @@ def compare(record: int, data: int, count: int, seed: int, dtype: Dtype, terms: 
         raise ValueError(f"a sum needs at least one term, not {terms}")
     if _is_float(dtype) and terms > MAX_FLOAT_TERMS:
         raise ValueError(f"a float32 sum is exact up to {MAX_FLOAT_TERMS} terms, not {terms}: use int32")
-    blocks = min(_blocks(count), COMPARE_BLOCKS)
-    tiles = _tiles(count, data)
+    tiles, blocks = _split(count, data)
+    blocks = min(blocks, COMPARE_BLOCKS)
     return _launch("compare", blocks, record, data, tiles, count, key_of(seed), terms, _is_float(dtype))
 
 
@@ -73,7 +72,7 @@ def compare_window(record: int, data: int, window: Window, seed: int, dtype: Dty
     """Like `compare`, for what `narrow_as` or its gradient should make of the seed's pattern."""
     shape, filled = (window.source_shape, window.shape) if gradient else (window.shape, window.source_shape)
     planes, height, width = shape[0] * shape[1], shape[2], shape[3]
-    blocks = min(_blocks(prod(shape)), COMPARE_BLOCKS)
+    blocks = min(prod(shape) // TILE + 1, COMPARE_BLOCKS)
     z = max(1, min(planes, blocks))
     y = max(1, min(height, blocks // z))
     args = (record, data, planes, height, width, *filled[2:], key_of(seed), _is_float(dtype))
@@ -92,8 +91,9 @@ def _copy_window(target: int, shape: Shape, source: int, source_shape: Shape) ->
     height, width = shape[2:]
     source_height, source_width = source_shape[2:]
     aligned_rows = source % 16 == width % 4 == source_width % 4 == 0
+    tiles, blocks = _split(count, target)
     return _launch(
-        "copy_window", _blocks(count), target, source, _tiles(count, target), count, int(aligned_rows),
+        "copy_window", blocks, target, source, tiles, count, int(aligned_rows),
         height, width, _reciprocal(height), _reciprocal(width), source_height, source_width,
     )  # fmt: skip
 
@@ -102,14 +102,13 @@ def _launch(kernel: str, blocks: int, *args: int) -> Launch:
     return Launch(kernel, (blocks, 1, 1), (BLOCK, 1, 1), args)
 
 
-def _blocks(count: int) -> int:
+def _split(count: int, *addresses: int) -> tuple[int, int]:
+    """The number of whole tiles, and of blocks for them and the loose words. A grid cannot be empty."""
     if count < 0:
         raise ValueError(f"a count cannot be negative: {count}")
-    return max(1, -(-count // TILE))
-
-
-def _tiles(count: int, *addresses: int) -> int:
-    return 0 if any(address % 16 for address in addresses) else count // TILE
+    tiles = 0 if any(address % 16 for address in addresses) else count // TILE
+    loose = count - tiles * TILE
+    return tiles, max(1, tiles + (loose + BLOCK - 1) // BLOCK)
 
 
 def _reciprocal(divisor: int) -> int:
