@@ -36,12 +36,21 @@ class Code(NamedTuple):
 
 # fmt: off
 CODES = {code.number: code for code in [
+    Code(1, 11, "InvalidValue", "INVALID_VALUE", "invalid argument", "other"),
     Code(2, 2, "MemoryAllocation", "OUT_OF_MEMORY", "out of memory", "out_of_memory"),
+    Code(3, 3, "InitializationError", "NOT_INITIALIZED", "initialization error", "other"),
+    Code(4, 29, "CudartUnloading", "DEINITIALIZED", "driver shutting down", "other"),
+    Code(9, 9, "InvalidConfiguration", None, "invalid configuration argument", "other"),
+    Code(17, 17, "InvalidDevicePointer", None, "invalid device pointer", "other"),
+    Code(34, None, "StubLibrary", "STUB_LIBRARY", "CUDA driver is a stub library", "driver_mismatch"),
     Code(35, 35, "InsufficientDriver", None,
          "CUDA driver version is insufficient for CUDA runtime version", "driver_mismatch"),
     Code(46, 46, "DevicesUnavailable", "DEVICE_UNAVAILABLE", "busy or unavailable", "gpu_busy"),
+    Code(98, 8, "InvalidDeviceFunction", None, "invalid device function", "other"),
     Code(100, 38, "NoDevice", "NO_DEVICE", "no CUDA-capable device is detected", "gpu_lost"),
     Code(101, 10, "InvalidDevice", "INVALID_DEVICE", "invalid device ordinal", "invalid_ordinal"),
+    Code(201, None, "DeviceUninitialized", "INVALID_CONTEXT", "invalid device context", "other"),
+    Code(205, 14, "MapBufferObjectFailed", "MAP_FAILED", "mapping of buffer object failed", "other"),
     Code(209, 48, "NoKernelImageForDevice", "NO_BINARY_FOR_GPU",
          "no kernel image is available for execution on the device", "driver_mismatch"),
     Code(214, 39, "ECCUncorrectable", "ECC_UNCORRECTABLE",
@@ -54,20 +63,44 @@ CODES = {code.number: code for code in [
          "the provided PTX was compiled with an unsupported toolchain", "driver_mismatch"),
     Code(226, None, "Contained", "CONTAINED",
          "Invalid access of peer GPU memory over nvlink or a hardware error", "illegal_access"),
+    Code(400, 33, "InvalidResourceHandle", "INVALID_HANDLE", "invalid resource handle", "other"),
     Code(700, 77, "IllegalAddress", "ILLEGAL_ADDRESS",
          "an illegal memory access was encountered", "illegal_access"),
+    Code(701, 7, "LaunchOutOfResources", "LAUNCH_OUT_OF_RESOURCES",
+         "too many resources requested for launch", "other"),
     Code(702, 6, "LaunchTimeout", "LAUNCH_TIMEOUT", "the launch timed out and was terminated", "hang"),
+    Code(704, 50, "PeerAccessAlreadyEnabled", "PEER_ACCESS_ALREADY_ENABLED",
+         "peer access is already enabled", "other"),
+    Code(705, 51, "PeerAccessNotEnabled", "PEER_ACCESS_NOT_ENABLED",
+         "peer access has not been enabled", "other"),
     Code(710, 59, "Assert", "ASSERT", "device-side assert triggered", "device_assert"),
     Code(711, 60, "TooManyPeers", "TOO_MANY_PEERS", "peer mapping resources exhausted", "too_many_peers"),
+    Code(714, 72, "HardwareStackError", "HARDWARE_STACK_ERROR", "hardware stack error", "crash"),
+    Code(715, 73, "IllegalInstruction", "ILLEGAL_INSTRUCTION",
+         "an illegal instruction was encountered", "crash"),
     Code(716, 74, "MisalignedAddress", "MISALIGNED_ADDRESS", "misaligned address", "illegal_access"),
+    Code(717, 75, "InvalidAddressSpace", "INVALID_ADDRESS_SPACE",
+         "operation not supported on global/shared address space", "crash"),
+    Code(718, 76, "InvalidPc", "INVALID_PC", "invalid program counter", "crash"),
     Code(719, 4, "LaunchFailure", "LAUNCH_FAILED", "unspecified launch failure", "crash"),
     Code(802, None, "SystemNotReady", "SYSTEM_NOT_READY", "system not yet initialized", "not_ready"),
     Code(803, None, "SystemDriverMismatch", "SYSTEM_DRIVER_MISMATCH",
          "system has unsupported display driver / cuda driver combination", "driver_mismatch"),
     Code(804, None, "CompatNotSupportedOnDevice", "COMPAT_NOT_SUPPORTED_ON_DEVICE",
          "forward compatibility was attempted on non supported HW", "driver_mismatch"),
+    Code(999, 30, "Unknown", "UNKNOWN", "unknown error", "other"),
 ]}
 # fmt: on
+
+# The numbers in the kernel log's "NVRM: Xid" lines, which are not CUDA's.
+XIDS: dict[int, ErrorName] = {
+    **dict.fromkeys((13, 31), "illegal_access"),
+    **dict.fromkeys((8, 109, 119), "hang"),
+    **dict.fromkeys((43, 120), "crash"),
+    **dict.fromkeys((48, 94, 95, 140), "wrong_data"),
+    **dict.fromkeys((74, *range(144, 151)), "link_error"),
+    79: "gpu_lost",
+}
 
 
 def name_of(code: int) -> ErrorName:

@@ -1,0 +1,285 @@
+"""Reading logs: each framework's wording, look-alikes, damage, and size."""
+
+import io
+import json
+import random
+import subprocess
+import sys
+import textwrap
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from peersweep.errors import CODES, ERRORS
+from peersweep.explain import describe, read, text, to_json
+from peersweep.model import CHECK_NAMES
+
+SAMPLES = Path(__file__).parent / "samples" / "logs"
+EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
+ILLEGAL = "an illegal memory access was encountered"
+
+# A log, then its one error, code and GPUs.
+LOGS: dict[str, tuple[str, str, int | None, list[int]]] = {
+    "torch with its hints": (
+        f"torch.AcceleratorError: CUDA error: {ILLEGAL}\n"
+        "Search for `cudaErrorIllegalAddress' in the CUDA manual for more information.\n"
+        "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.",
+        "illegal_access", 700, [],
+    ),
+    "torch replica": (
+        "RuntimeError: Caught RuntimeError in replica 1 on device 3.\nOriginal Traceback (most recent call "
+        'last):\n  File "net.py", line 12\nRuntimeError: CUDA error: device-side assert triggered',
+        "device_assert", 710, [3],
+    ),
+    "torch out of memory": (
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 12 has a total capacity",
+        "out_of_memory", 2, [12],
+    ),
+    "torch start-up": (
+        "Unexpected error from cudaGetDeviceCount(). Did you run some cuda functions before calling "
+        "NumCudaDevices() that might have already set an error? Error 802: system not yet initialized",
+        "not_ready", 802, [],
+    ),
+    "torch busy": (
+        "cuda runtime error (46) : all CUDA-capable devices are busy or unavailable at THCGeneral.cpp:50",
+        "gpu_busy", 46, [],
+    ),
+    "torch lazy init": (
+        'device >= 0 && device < num_gpus INTERNAL ASSERT FAILED at "CUDAContext.cpp":50, please report a '
+        "bug to PyTorch. device=4, num_gpus=4",
+        "invalid_ordinal", None, [4],
+    ),
+    "after a rule of equals signs": (f"=====\nCUDA error: {ILLEGAL}", "illegal_access", 700, []),
+    "tensorflow peers": (
+        "Unable to enable peer access between device ordinals 10 and 2, status: Internal: failed to enable "
+        "peer access from 0x7f10 to 0x7f20: CUDA_ERROR_TOO_MANY_PEERS: peer mapping resources exhausted",
+        "too_many_peers", 711, [2, 10],
+    ),
+    "tensorflow out of memory": (
+        "ResourceExhaustedError: OOM when allocating tensor with shape[64,512] and type float on "
+        "/job:localhost/replica:0/task:0/device:GPU:1 by allocator GPU_1_bfc",
+        "out_of_memory", None, [1],
+    ),
+    "jax start-up": (
+        "failed initializing StreamExecutor for CUDA device ordinal 2: INTERNAL: failed call to "
+        "cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY: out of memory; total memory reported: 1024",
+        "out_of_memory", 2, [2],
+    ),
+    "jax stuck": (
+        "This thread has been waiting for 5000ms for and may be stuck: participant for device ordinal 1, s",
+        "hang", None, [1],
+    ),
+    "caffe, old 4": (
+        "Check failed: error == cudaSuccess (4 vs. 0)  unspecified launch failure", "crash", 719, [],
+    ),
+    "caffe, new 4": ("Check failed: error == cudaSuccess (4 vs. 0)  driver shutting down", "other", 4, []),
+    "caffe, 4 alone": ("Check failed: error == cudaSuccess (4 vs. 0)", "other", None, []),
+    "caffe2, code alone": ("error == cudaSuccess. 60 vs 0. Error at:", "too_many_peers", 711, []),
+    "caffe2 operator": (
+        f"GPU 7: 700 MB\nEncountered CUDA error: {ILLEGAL} Error from operator:\n"
+        'input: "gpu_2/w" input: "gpu_5/w" type: "Add" device_option { device_type: 1 cuda_gpu_id: 2 }',
+        "illegal_access", 700, [2, 5],
+    ),
+    "mxnet": (
+        "Check failed: e == cudaSuccess || e == cudaErrorCudartUnloading CUDA: out of memory",
+        "out_of_memory", 2, [],
+    ),
+    "paddle with its hint": (
+        f"OSError: (External) CUDA error(700), {ILLEGAL}.\n  [Hint: 'cudaErrorIllegalAddress'. The device",
+        "illegal_access", 700, [],
+    ),
+    "paddle 1": (
+        f"Check failed: cudaSuccess == cudaStat (0 vs. 77) Cuda Error: {ILLEGAL}", "illegal_access", 700, [],
+    ),
+    "paddle out of memory": (
+        "Out of memory error on GPU 3. Cannot allocate 1.5GB memory on GPU 3, available memory is only 9MB",
+        "out_of_memory", None, [3],
+    ),
+    "nccl": (
+        "n1:7:7 [1] NCCL INFO Ring 00\nn1:8:8 [4] transport/p2p.cc:515 NCCL WARN failed to peer with "
+        "device 9(=b2000): 60 peer mapping resources exhausted\nncclUnhandledCudaError: Call to CUDA failed.",
+        "too_many_peers", 711, [4, 9],
+    ),
+    "nccl alone": ("RuntimeError: NCCL Error 1: unhandled cuda error", "other", None, []),
+    "nccl, a rank is no GPU": ("[Rank 2] Watchdog caught collective operation timeout", "hang", None, []),
+    "vllm": (
+        "(VllmWorker rank=1 pid=9) Failed: Cuda error /src/custom_all_reduce.cuh:310 'invalid argument'",
+        "other", 1, [],
+    ),
+    "llama.cpp": (
+        "  Device 3: Tesla P40\nCUDA error: out of memory\n  current device: 1, in function alloc",
+        "out_of_memory", 2, [1],
+    ),
+    "llama.cpp, before a time stamp": (
+        f"CUDA error 700 at /src/ggml-cuda.cu:6826: {ILLEGAL}\ncurrent device: 1\n2024-01-04 restarting",
+        "illegal_access", 700, [1],
+    ),
+    "llama.cpp allocator": (
+        "allocating 900.00 MiB on device 2: cudaMalloc failed: out of memory", "out_of_memory", 2, [2],
+    ),
+    "cupy": (f"CUDARuntimeError: cudaErrorIllegalAddress: {ILLEGAL}", "illegal_access", 700, []),
+    "cupy peers": (
+        "ValueError: The device where the array resides (1) is different from the current device (0). "
+        "Peer access is unavailable between these devices.",
+        "peer_unsupported", None, [0, 1],
+    ),
+    "a longer enum": ("cudaErrorInvalidDeviceFunction: invalid device function", "other", 98, []),
+    "numba, code alone": (
+        "CudaAPIError: [700] Call to cuMemcpyDtoH results in UNKNOWN_CUDA_ERROR", "illegal_access", 700, [],
+    ),
+    "numba": (
+        "CudaAPIError: [101] Call to cuDeviceGet results in CUDA_ERROR_INVALID_DEVICE",
+        "invalid_ordinal", 101, [],
+    ),
+    "a code that the table lacks": ("CUDA error 801 at a.cu:1: operation not supported", "other", 801, []),
+    "xid 31 and its echo": (
+        "NVRM: Xid (PCI:0000:3b:00): 31, pid=5, MMU Fault\nNVRM: Xid (PCI:0000:3b:00): 43, pid=5, Ch 08",
+        "illegal_access", None, [],
+    ),
+    "xid 74": ("NVRM: Xid (0000:3b:00): 74, NVLink: fatal error detected on link 2", "link_error", None, []),
+    "xid 79": ("NVRM: Xid (PCI:0000:41:00): 79, GPU has fallen off the bus.", "gpu_lost", None, []),
+    "nvswitch": ("nvidia-nvswitch2: SXid (PCI:0000:c6:00.0): 12028, Non-fatal", "link_error", None, []),
+    "nvidia-smi": (
+        "Unable to determine the device handle for GPU 0000:03:00.0: GPU is lost.", "gpu_lost", None, [],
+    ),
+    "new driver, old module": ("NVRM: API mismatch: the client has the version", "driver_mismatch", None, []),
+}  # fmt: skip
+
+LOOKALIKES = [
+    "kernel: Out of memory: Killed process 4242 (python)",
+    "device: cuda\nOut of memory: Killed process 4242 (python)",
+    "r8169 0000:03:00.0 eth0: RTL8168h, XID 541, IRQ 79",
+    "Peer access not supported between device ordinals: 0 and 1",
+    "only 4 out of 12 GPU pairs are enabled direct access",
+    "NCCL INFO NCCL_ASYNC_ERROR_HANDLING set to 1, TIMEOUT(ms): 600000",
+    '    if "CUDA out of memory" in str(e):',
+    "Lower gpu_memory_utilization to avoid CUDA out of memory errors.",
+    "if (status == cudaErrorPeerAccessUnsupported || status != CUDA_ERROR_TOO_MANY_PEERS)",
+    "Host Frame: cudaErrorPeerAccessAlreadyEnabled in p2pMap",
+    "CUDA error: no error\nCUDA error 0\ncuda error: 77.5\nHTTP error 700",
+    "OSError: [Errno 22] Invalid argument\nOSError: [Errno 16] Device or resource busy",
+    "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2GiB. The caller indicates that this is not",
+    "has been waiting for 10s and may be stuck:\nThread is unstuck! Warning above was a false-positive.",
+    "# Out of bounds values : 0 OK",
+    "",
+]
+
+
+def explain(log: str | bytes) -> Any:
+    return json.loads(to_json(read(io.BytesIO(log if isinstance(log, bytes) else log.encode()))))
+
+
+def summary(log: str | bytes) -> list[tuple[Any, ...]]:
+    return [(e["error"], e["code"], e["gpus"], e["count"]) for e in explain(log)["errors"]]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_samples(name: str) -> None:
+    result, expected = explain((SAMPLES / name).read_bytes()), EXPECTED[name]
+    assert [error["error"] for error in result["errors"]] == expected["errors"]
+    if "check" in expected:
+        assert expected["check"] in result["checks"]
+    if "gpus" in expected:
+        assert result["errors"][0]["gpus"] == expected["gpus"]
+
+
+def wrapped(width: int) -> Callable[[str], bytes]:
+    return lambda log: "\n".join(
+        line[at : at + width] for line in log.splitlines() for at in range(0, len(line), width)
+    ).encode()
+
+
+DAMAGE: dict[str, Callable[[str], bytes]] = {
+    "none": str.encode,
+    "colours": lambda log: log.replace(" ", "\x1b[0m \x1b[1;31m").encode(),
+    "crlf and bom": lambda log: log.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda log: log.encode("utf-16"),
+    "stray bytes": lambda log: log.encode().replace(b"e", b"e\xff\0"),
+    "quoted in a mail": lambda log: textwrap.indent(textwrap.fill(log, 30), "> ").encode(),
+    "one line": lambda log: log.replace("\n", " ").encode(),
+    **{f"wrapped at {width}": wrapped(width) for width in range(11, 81, 3)},
+}
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_each_wording_survives_all_damage(name: str) -> None:
+    log, error, code, gpus = LOGS[name]
+    for damage, spoil in DAMAGE.items():
+        if "time stamp" in name and damage in ("one line", "quoted in a mail"):
+            continue  # "device: 1 2024" is then one number
+        assert summary(spoil(log)) == [(error, code, gpus, 1)], damage
+
+
+@pytest.mark.parametrize("log", LOOKALIKES)
+def test_lookalikes(log: str) -> None:
+    assert explain(log) == {"errors": [], "checks": []}
+
+
+def test_every_code_by_old_number_enum_and_message() -> None:
+    for code in CODES.values():
+        logs = [f"CUDA error: {code.message}", f"CUDA error at a.cu:1 code=1(cudaError{code.runtime})"]
+        if code.before_10_1 not in (None, 4):
+            logs.append(f"cuda runtime error ({code.before_10_1})")
+        for log in logs:
+            assert summary(log) == [(code.error, code.number, [], 1)], log
+
+
+def test_lines_counts_and_gpus_belong_to_their_own_error() -> None:
+    log = (
+        "10%\r20%\r30%\n\nx = x.cuda()\n"
+        "CUDA error: out of memory\n  current device: 5, in function f\n"
+        f"CUDA error: {ILLEGAL}\n  current device: 2, in function g\n"
+        "CUDA_ERROR_OUT_OF_MEMORY\nCUDA error: out of memory\n  current device: 1, in function f\n"
+    )
+    assert explain(log)["errors"] == [
+        {"error": "out_of_memory", "code": 2, "line": 4, "count": 3, "gpus": [1, 5]},
+        {"error": "illegal_access", "code": 700, "line": 6, "count": 1, "gpus": [2]},
+    ]
+
+
+def test_a_block_may_end_anywhere(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(text, "BLOCK", 1024)
+    error = DAMAGE["colours"](LOGS["tensorflow peers"][0])
+    for lines in range(1024 - len(error), 1025):
+        assert explain(b"\n" * lines + error)["errors"] == [
+            {"error": "too_many_peers", "code": 711, "line": lines + 1, "count": 1, "gpus": [2, 10]}
+        ]
+
+
+@pytest.mark.parametrize("unit", [b"CUDA error: out of memory " + b"x" * 230, b"0" * 256, b" " * 256])
+def test_memory_does_not_grow_with_one_long_line(unit: bytes, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(text, "BLOCK", 1 << 15)
+    stream = io.BytesIO(unit * 8192 + b"CUDA error: out of memory")
+    tracemalloc.start()
+    (seen,) = read(stream).errors
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (seen.line, seen.count) == (1, 8193 if b"CUDA" in unit else 1)
+    assert peak < len(unit) * 8192 // 4
+
+
+def test_random_bytes_hold_no_error() -> None:
+    assert explain(random.Random(0).randbytes(1 << 20))["errors"] == []
+
+
+def test_description() -> None:
+    log = f"ok\n$(reboot) \x1b]0;title\x07\u202e\x9b CUDA error: {ILLEGAL}\n current device: 3, in f\n" * 2
+    description = describe(read(io.BytesIO(log.encode())))
+    assert description.replace("\n", "").isprintable()
+    for fact in ("illegal_access (code 700)", "2 times, first on line 2", "GPUs     3", "$(reboot)"):
+        assert fact in description
+    assert "plain indexing bug" in " ".join(description.split())
+    command = "peersweep sweep --checks " + ",".join(ERRORS["illegal_access"].checks)
+    assert description.splitlines()[-1].strip() == command
+
+
+def test_the_table_proposes_only_checks_that_exist() -> None:
+    assert {check for kind in ERRORS.values() for check in kind.checks} <= set(CHECK_NAMES)
+
+
+def test_imports_no_gpu_library() -> None:
+    script = "import sys, peersweep.explain; print({'cupy', 'numba', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
