@@ -23,7 +23,8 @@ class Stack(Protocol):
 
     def can_access_peer(self, ordinal: int, peer: int) -> bool: ...
 
-    def enable_peer_access(self, peer: int) -> None: ...
+    def enable_peer_access(self, peer: int) -> None:
+        """CUDA maps one context into another, so this creates the peer's if need be."""
 
     def disable_peer_access(self, peer: int) -> None: ...
 
@@ -34,12 +35,16 @@ class Stack(Protocol):
 
     def memset(self, address: int, byte: int, size: int) -> None: ...
 
-    def upload(self, address: int, data: bytes) -> None: ...
+    def upload(self, address: int, data: bytes) -> None:
+        """Returns once the driver has staged `data`: another device may not see it before `synchronize`."""
 
     def download(self, address: int, size: int) -> bytes: ...
 
     def copy(self, target: int, target_ordinal: int, source: int, source_ordinal: int, size: int) -> None:
         """Queue a copy for the copy engine. Without peer access the driver stages it through the host."""
+
+    def load_kernels(self) -> None:
+        """Compile the kernels for the current device, which its first launch would otherwise do."""
 
     def launch(self, launch: Launch) -> None: ...
 

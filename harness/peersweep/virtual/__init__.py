@@ -1,1 +1,30 @@
-"""A virtual NVIDIA driver, on which the real CuPy, Numba and pynvml run unchanged."""
+"""A virtual NVIDIA driver, on which the real CuPy, Numba and pynvml run unchanged.
+
+libcuda  cudart  nccl     nvml      the libraries' entry points, which `shim` makes callable from C
+     └─ driver ─┘          │        one process: contexts, peer mappings, queued work
+  memory  traffic  ptx     │        bytes; faults and modelled time; the kernels' own code
+     hardware      ledger ─┘        what the machine file implies; what its processes share
+"""
+
+from pathlib import Path
+
+from peersweep.virtual.spec import MachineFile
+
+
+def plug_in(machine: MachineFile) -> tuple[dict[str, str], Path]:
+    """The environment in which a child sees this machine, and the root of the machine's sysfs."""
+    from peersweep.virtual import ledger, sysfs
+
+    return ledger.publish(machine), sysfs.build(machine, ledger.folder())
+
+
+def install() -> None:
+    """Stand in for NVIDIA's libraries in this process. Call it before importing anything that uses them.
+
+    The machine, and which of its GPUs are visible, are read from the environment only when CUDA or NVML is
+    initialised, so a process may install once and then fork children for any machine.
+    """
+    from peersweep.virtual import cudart, libcuda, nccl, nvml
+
+    for library in (libcuda, cudart, nccl, nvml):
+        library.install()

@@ -138,9 +138,11 @@ class MachineFile(Table, frozen=True, kw_only=True):
         return a != b and self.share_island(a, b) and not (self.override(a).mig or self.override(b).mig)
 
     def link(self, a: int, b: int) -> str:
-        """The label that `nvidia-smi topo -m` prints for two different GPUs."""
+        """The label that `nvidia-smi topo -m` prints."""
         if self.links is not None:
             return self.links[a].split()[b]
+        if a == b:
+            return "X"
         if self.peer_limit == 0:
             return "NV18"
         return "PIX" if self.share_island(a, b) else "SYS"

@@ -1,0 +1,175 @@
+"""NCCL, as far as one process's in-place float32 AllReduce goes: kernels that write round a ring."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, c_int, c_size_t
+from ctypes import c_uint64 as Word
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from peersweep.errors import CODES
+from peersweep.virtual import ledger
+from peersweep.virtual.driver import Handles, cuda, initialize
+from peersweep.virtual.hardware import Gpu
+from peersweep.virtual.libcuda import default_stream
+from peersweep.virtual.memory import Span
+from peersweep.virtual.shim import Library
+from peersweep.virtual.status import Refused, hang
+from peersweep.virtual.traffic import Route, Trip
+
+LIBRARY = Library("libnccl.so.2")
+entry = LIBRARY.entry
+
+VERSION = 22705
+FLOAT32, SUM = 7, 0
+UNHANDLED_CUDA_ERROR, INVALID_USAGE = 1, 5
+ERROR_STRINGS = {
+    UNHANDLED_CUDA_ERROR: ctypes.create_string_buffer(b"unhandled cuda error"),
+    INVALID_USAGE: ctypes.create_string_buffer(b"invalid usage"),
+}
+LINKED_BY_CUPY = """AllGather Bcast Broadcast CommCount CommCuDevice CommGetAsyncError CommInitRank
+CommInitRankConfig CommSplit CommUserRank GetUniqueId Recv Reduce ReduceScatter Send"""
+
+
+@dataclass(eq=False)
+class Ring:
+    hops: list[Route]  # from each rank to the next
+    buffers: dict[int, Span] = field(default_factory=dict)  # by rank, of the collective being gathered
+
+
+_communicators: Handles[tuple[Ring, int]] = Handles()
+_last_error = ctypes.create_string_buffer(1024)
+_group: list[Ring] = []
+
+
+class Uninstalled:
+    """On a machine without NCCL, importing CuPy's binding fails, as it does when the library is missing."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "cupy_backends.cuda.libs.nccl" and not ledger.attach().machine.nccl:
+            raise ImportError("libnccl.so.2: cannot open shared object file")
+
+
+def install() -> None:
+    LIBRARY.load(f"nccl{name}" for name in LINKED_BY_CUPY.split())
+    sys.meta_path.insert(0, Uninstalled())
+
+
+@contextmanager
+def _calling_cuda() -> Iterator[None]:
+    """NCCL has one code for all of CUDA's, and gives the real one only in words."""
+    try:
+        yield
+    except Refused as refusal:
+        text = f"'{CODES[refusal.code].message}'" if refusal.code in CODES else refusal.code
+        _last_error.value = f"Cuda failure {text}".encode()
+        raise Refused(UNHANDLED_CUDA_ERROR) from None
+
+
+@entry(POINTER(c_int))
+def ncclGetVersion(version: Any) -> None:
+    version[0] = VERSION
+
+
+@entry(c_int)
+def ncclGetErrorString(code: int) -> int:
+    return ctypes.addressof(ERROR_STRINGS[code])
+
+
+@entry()
+def ncclGetLastError() -> int:
+    return ctypes.addressof(_last_error)
+
+
+@entry(POINTER(Word), c_int, POINTER(c_int))
+def ncclCommInitAll(communicators: Any, count: int, ordinals: Any) -> None:
+    if len(set(ordinals[:count])) < count:
+        raise Refused(INVALID_USAGE)
+    with _calling_cuda():
+        driver = initialize()
+        gpus = [driver.retain(driver.device(ordinal)) for ordinal in ordinals[:count]]
+        ring = Ring([])
+        try:
+            for gpu, next_ in zip(gpus, gpus[1:] + gpus[:1], strict=True):
+                ring.hops.append(_connect(gpu, next_))
+        except Refused:
+            for hop in ring.hops:
+                _disconnect(hop)
+            raise
+    for rank in range(count):
+        communicators[rank] = _communicators.add((ring, rank))
+
+
+def _connect(gpu: Gpu, next_: Gpu) -> Route:
+    direct = cuda().nccl_p2p and cuda().can_peer(gpu, next_)
+    if direct:
+        cuda().connect(gpu, next_)
+    return Route(gpu, next_, "write", staged=not direct)
+
+
+def _disconnect(hop: Route) -> None:
+    if not hop.staged:
+        cuda().ledger.disconnect(hop.actor, hop.owner)
+
+
+@entry(Word)
+def ncclCommDestroy(communicator: int) -> None:
+    ring, rank = _communicators.pop(communicator)
+    _disconnect(ring.hops[rank])
+
+
+@entry(Word)
+def ncclCommAbort(communicator: int) -> None:
+    ncclCommDestroy(communicator)
+
+
+@entry()
+def ncclGroupStart() -> None:
+    _group.clear()
+
+
+@entry(Word, Word, c_size_t, c_int, c_int, Word, Word)
+def ncclAllReduce(
+    send: int, receive: int, count: int, type_: int, op: int, communicator: int, stream: int
+) -> None:
+    default_stream(stream)
+    if (send, type_, op) != (receive, FLOAT32, SUM):
+        raise NotImplementedError("only an in-place float32 sum is modelled")
+    ring, rank = _communicators[communicator]
+    with _calling_cuda():
+        cuda().streams.check()
+        ring.buffers[rank] = cuda().memory.span(receive, 4 * count)
+    if ring not in _group:
+        _group.append(ring)
+
+
+@entry()
+def ncclGroupEnd() -> None:
+    for ring in _group:
+        buffers, ring.buffers = ring.buffers, {}
+        run = partial(_all_reduce, ring.hops, buffers, cuda().trip(by_kernel=True))
+        first, *others = (hop.actor for hop in ring.hops)
+        cuda().streams.queue(first, run, *others)
+    _group.clear()
+
+
+def _all_reduce(hops: list[Route], buffers: dict[int, Span], trip: Trip) -> float:
+    """The sum grows on its way round the ring, and then goes on round it to reach the other ranks."""
+    ranks = len(hops)
+    if len(buffers) < ranks:
+        hang()  # for the ranks that never called
+    own = [trip.carry(Route(hop.actor, hop.actor, "read"), buffers[i].bytes) for i, hop in enumerate(hops)]
+    total = own[0]
+    with np.errstate(all="ignore"):  # damaged data may overflow
+        for rank in range(1, ranks):
+            arrived = trip.carry(hops[rank - 1], total)
+            total = (arrived.view(np.float32) + own[rank].view(np.float32)).view(np.uint8)
+    buffers[ranks - 1].bytes[:] = total
+    for rank in range(ranks - 1):
+        buffers[rank].bytes[:] = total = trip.carry(hops[rank - 1], total)
+    return trip.seconds(dict.fromkeys(hops, total.size * 2 * (ranks - 1) / ranks))

@@ -1,0 +1,91 @@
+"""Python functions behind the symbols of a shared library, which is compiled on first use."""
+
+import ctypes
+import hashlib
+import platform
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from peersweep.errors import UsageError
+from peersweep.virtual.status import Refused, abort, not_modelled
+
+Function = Callable[..., Any]
+
+# One call at a time. Reentrant, since a garbage collection inside one call may free an event or a module.
+LOCK = threading.RLock()
+
+
+def build(soname: str, macro_calls: Iterable[str]) -> ctypes.CDLL:
+    """Compile `shim.c` followed by these lines, and load it. A later dlopen of `soname` then finds it."""
+    source = Path(__file__).with_suffix(".c").read_text() + "\n".join(macro_calls) + "\n"
+    digest = hashlib.sha256(f"{platform.machine()} {source}".encode()).hexdigest()[:16]
+    path = user_cache_path("peersweep") / "shims" / f"{digest}-{soname}"
+    try:
+        if not path.exists():
+            _compile(source, soname, path)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise UsageError(
+            f"cannot set up the virtual driver (XDG_CACHE_HOME moves its files): {error}"
+        ) from None
+
+
+def _compile(source: str, soname: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        built = Path(scratch, soname)
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{soname}", "-o", str(built), "-x", "c", "-"]
+        try:
+            result = subprocess.run(command, input=source, text=True, capture_output=True)
+        except FileNotFoundError:
+            raise UsageError("a virtual machine needs a C compiler, and `cc` is not on the PATH") from None
+        if result.returncode:
+            raise UsageError(f"`cc` cannot build the virtual driver: {' '.join(result.stderr.split())[:300]}")
+        built.replace(path)
+
+
+class Library:
+    """A table of entry points, each of which returns 0, or the code with which it was `Refused`."""
+
+    def __init__(self, soname: str) -> None:
+        self._soname = soname
+        self._entries: dict[str, tuple[Function, tuple[Any, ...]]] = {}
+
+    def entry(self, *argument_types: Any) -> Callable[[Function], Function]:
+        def register(function: Function) -> Function:
+            self._entries[function.__name__] = function, argument_types
+            return function
+
+        return register
+
+    def load(self, unmodelled: Iterable[str] = ()) -> None:
+        """Export every entry point, and those which a library links against but peersweep never calls."""
+        names = sorted({*self._entries, *unmodelled})
+        library = build(self._soname, (f"EXPORT({name})" for name in names))
+        for name in names:
+            ctypes.c_void_p.in_dll(library, f"{name}_target").value = self.address(name)
+
+    def address(self, name: str) -> int | None:
+        function, argument_types = self._entries.get(name, (not_modelled, ()))
+        return ctypes.c_void_p.from_buffer(_callback(name, function, argument_types)).value
+
+
+@cache  # which also keeps it alive
+def _callback(name: str, function: Function, argument_types: tuple[Any, ...]) -> Any:
+    def call(*arguments: Any) -> int:
+        try:
+            with LOCK:
+                return function(*arguments) or 0
+        except Refused as refusal:
+            return refusal.code
+        except BaseException as error:  # ctypes would print it, and return success
+            abort(name, error)
+
+    return ctypes.CFUNCTYPE(ctypes.c_ssize_t, *argument_types)(call)

@@ -1,0 +1,91 @@
+"""`on_gpu`: how a test runs something where CUDA is."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+from peersweep import stacks, virtual
+from peersweep.machine import Machine, choose
+from peersweep.model import StackName
+from peersweep.template import Template
+from peersweep.virtual import spec
+from peersweep.virtual.spec import MachineFile
+from peersweep.worker import Worker
+
+# Small, with both kinds of pair: GPU 3 has no peer.
+DEFAULT_MACHINE = MachineFile(format=1, name="tests", gpus=4, islands=((0, 1, 2),))
+TIMEOUT = 180.0  # enough to compile every kernel on a cold cache and a busy host
+
+
+def _with_stack(function: Callable[..., Any], stack: StackName, *args: Any) -> Any:
+    return function(stacks.load(stack), *args)
+
+
+class Process:
+    """A child that keeps its contexts from one call to the next."""
+
+    def __init__(self, worker: Worker, stack: StackName) -> None:
+        self.worker = worker
+        self._stack = stack
+
+    def __call__(self, function: Callable[..., Any], *args: Any, timeout: float = TIMEOUT) -> Any:
+        """Return or raise what `function(stack, *args)` does there. It is pickled by name, so no lambdas."""
+        return self.worker.call(_with_stack, function, self._stack, *args, timeout=timeout)
+
+
+@pytest.fixture(scope="session")
+def templates() -> Iterator[Callable[[bool], Template]]:
+    """One warmed template for the real GPUs and one for all virtual machines, each started on first use."""
+    started: dict[bool, Template] = {}
+
+    def template(real: bool) -> Template:
+        if real not in started:
+            started[real] = Template(choose("real") if real else Machine(virtual=True))
+        return started[real]
+
+    yield template
+    for one in started.values():
+        one.close()
+
+
+@pytest.fixture
+def start_process(
+    request: pytest.FixtureRequest, templates: Callable[[bool], Template]
+) -> Iterator[Callable[..., Process]]:
+    """Forks children that live until the test ends. One that names no machine obeys `--machine real`."""
+    workers: list[Worker] = []
+
+    def start(
+        stack: StackName = "cupy", machine: str | MachineFile | None = None, env: dict[str, str] | None = None
+    ) -> Process:
+        real = machine is None and request.config.getoption("--machine") == "real"
+        environment: dict[str, str] = {}
+        if not real:
+            file = spec.load(machine) if isinstance(machine, str) else machine or DEFAULT_MACHINE
+            environment, _ = virtual.plug_in(file)
+        workers.append(templates(real).fork(environment | (env or {})))
+        return Process(workers[-1], stack)
+
+    yield start
+    for worker in workers:
+        worker.end()
+
+
+@pytest.fixture
+def on_gpu(start_process: Callable[..., Process]) -> Callable[..., Any]:
+    """`on_gpu(function, stack, machine, env)` returns or raises what `function(stack)` does in a fresh child."""
+
+    def run(
+        function: Callable[..., Any],
+        stack: StackName = "cupy",
+        machine: str | MachineFile | None = None,
+        env: dict[str, str] | None = None,
+    ) -> Any:
+        process = start_process(stack, machine, env)
+        try:
+            return process(function)
+        finally:
+            process.worker.end()
+
+    return run
