@@ -53,7 +53,7 @@ def _flags(report: Report) -> list[str]:
 def _selection(report: Report) -> str:
     if report.options.devices:
         return f"--devices {','.join(map(str, report.options.devices))}"
-    return f"--gpus {report.options.gpus}" if report.options.gpus else f"all {len(report.gpus)} GPUs"
+    return f"--gpus {report.options.gpus}" if report.options.gpus else "every GPU"
 
 
 def _present(report: Report) -> dict[str, Gpu]:

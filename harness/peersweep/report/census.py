@@ -85,9 +85,14 @@ def survey(paths: Iterable[Path | str]) -> Fleet:
 
     tested = [d for d in digests if d.node.gpus and d.node.status != "unfinished"]
     # A cluster may have several kinds of node, and an A100 is not a slow H100.
-    for kind in grouped(tested, lambda digest: digest.node.model).values():
-        _compare_traits([digest.node for digest in kind])
+    kinds = grouped(tested, lambda digest: digest.node.model)
+    for kind in kinds.values():
         _compare_speeds(kind)
+    # One node alone is not a kind: it is held against the commonest.
+    commonest = max(kinds, key=lambda model: len(kinds[model]), default="")
+    cohorts = grouped((d.node for d in tested), lambda n: n.model if len(kinds[n.model]) > 1 else commonest)
+    for model, cohort in cohorts.items():
+        _compare_traits(cohort, model)
 
     nodes = [digest.node for digest in digests]
     alike = grouped(
@@ -168,13 +173,15 @@ def _usual(values: Iterable[Trait]) -> Trait:
     return max(counts, key=lambda value: (counts[value], value))
 
 
-def _compare_traits(nodes: list[Node]) -> None:
+def _compare_traits(nodes: list[Node], model: str) -> None:
     gpus, driver = _usual(node.gpus for node in nodes), _usual(node.driver for node in nodes)
     same_size = grouped(nodes, lambda node: node.gpus)
     peer_pairs = {size: _usual(node.peer_pairs for node in same) for size, same in same_size.items()}
     onsets = grouped((onset for node in nodes for onset in node.onsets.items()), lambda onset: onset[0])
     usual_onsets = {check: _usual(count or math.inf for _, count in same) for check, same in onsets.items()}
     for node in nodes:
+        if node.model != model:
+            node.reasons.append(f"Another GPU model: {node.model}, where others have {model}.")
         if node.gpus < gpus:
             node.reasons.append(f"Missing GPU: it has {node.gpus}, where others have {gpus}.")
         if node.driver != driver:

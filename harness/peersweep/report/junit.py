@@ -52,7 +52,11 @@ def render(report: Report) -> str:
         add("run", "gave an answer", "error", "error", wording.headline(report))
 
     summary = [wording.virtual_label(report.machine)] * report.virtual
-    summary += [wording.headline(report), wording.coverage(report), *(o.text for o in wording.onsets(report))]
+    summary += [
+        wording.headline(report),
+        wording.coverage(report),
+        *(o.whole for o in wording.onsets(report)),
+    ]
     SubElement(suite, "system-out").text = "\n".join(summary)
     paths = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     totals = {total: str(len(suite.findall(path))) for total, path in paths.items()}
@@ -67,5 +71,5 @@ def _touches(finding: Finding, case: Outcome) -> bool:
 
 
 def _describe(finding: Finding) -> str:
-    advice = (f"{line.label}: {line.text} {line.aside}".rstrip() for line in wording.advice(finding))
+    advice = (f"{line.label}: {line.whole}" for line in wording.advice(finding))
     return "\n".join([finding.summary, *finding.details, *advice])

@@ -11,9 +11,8 @@ from peersweep.report.wording import Line
 
 # Inline markup, what GitHub would turn into a link or a formula, and what would open a block.
 # An underscore inside a word is none of these, and check names read better without backslashes.
-_MARKUP = re.compile(
-    r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )"
-)
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?=.)")
+_NUMBERING = re.compile(r"^(\d+)([.)] )")
 
 
 def render(report: Report) -> str:
@@ -32,7 +31,7 @@ class _Document:
         for warning in filter(None, [label, wording.incomplete(report), wording.regression(report)]):
             yield f"> **{self.text(warning)}**"
         yield f"{wording.headline(report)} {wording.coverage(report)}"
-        yield self.lines(wording.onsets(report))
+        yield self.lines(wording.few_cases(report) or wording.onsets(report))
         for number, finding in enumerate(report.findings, 1):
             yield f"### Finding {number}: {finding.verdict}, `{finding.error}`"
             yield self.text(" ".join([finding.summary, *finding.details]))
@@ -79,7 +78,8 @@ class _Document:
         return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]]) if rows else ""
 
     def text(self, text: str) -> str:
-        return _MARKUP.sub(r"\\\g<0>", self.anonymise.text(one_line(text)).strip())
+        text = self.anonymise.text(one_line(text)).strip()
+        return _NUMBERING.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", text))
 
     def code(self, text: str) -> str:
         text = self.anonymise.text(one_line(text))

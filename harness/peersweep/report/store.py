@@ -120,9 +120,11 @@ def load(path: Path | str) -> Report:
 
 
 def _merge(report: Report, journal: bytes) -> Report:
-    from peersweep.conclude import from_cases  # only a killed run pays for importing the judge
-
     whole_lines = journal[: journal.rfind(b"\n") + 1]
     outcomes = report.cases + msgspec.json.Decoder(Outcome).decode_lines(whole_lines)
     cases = list({outcome.case: outcome for outcome in outcomes}.values())
-    return report if cases == report.cases else from_cases(msgspec.structs.replace(report, cases=cases))
+    if cases == report.cases:
+        return report
+    from peersweep.conclude import from_cases  # only a killed run pays for importing the diagnosis
+
+    return from_cases(msgspec.structs.replace(report, cases=cases))

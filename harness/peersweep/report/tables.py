@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from statistics import median
 from typing import NamedTuple
 
+from peersweep.judge import SEVERITY, worst
 from peersweep.model import GROUP_CHECKS, PAIR_CHECKS, Gpu, Outcome, Pair, Report, StackName, Verdict
 from peersweep.report.text import byte_size, figure, grouped, listed
 
-WORST_FIRST: tuple[Verdict, ...] = ("fault", "error", "limit", "pass", "reproduced", "skip")
 METHODS = ("copy", "read", "write")
 LOCAL = "local"  # stands for the link where a GPU works on its own memory
 
@@ -27,13 +27,9 @@ class Cell(NamedTuple):
         return speeds(self.cases)
 
 
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=WORST_FIRST.index, default="skip")
-
-
 def tally(cases: Iterable[Outcome]) -> dict[Verdict, int]:
     counts = Counter(case.verdict for case in cases)
-    return {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
+    return {verdict: counts[verdict] for verdict in reversed(SEVERITY) if counts[verdict]}
 
 
 def speeds(cases: Iterable[Outcome]) -> dict[str, float]:

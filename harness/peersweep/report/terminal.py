@@ -29,7 +29,6 @@ _MARKS: dict[Verdict, tuple[str, str]] = {
     "error": ("ERR", "no answer"),
     "skip": (".", "not tested"),
 }
-_FEW_CASES = 4  # a replay holds one case for each stack
 
 
 def virtual_label(machine_name: str) -> str:
@@ -44,8 +43,7 @@ def show(report: Report, console: Console) -> None:
         f"{tables.models(report.gpus)}, driver {report.host.driver or 'not found'}, seed {report.seed}"
     )
 
-    if len(report.cases) <= _FEW_CASES:
-        cases = [Line(c.verdict, f"{wording.case_name(c)}. {wording.seen(c)}") for c in report.cases]
+    if cases := wording.few_cases(report):
         screen.section(_shouted(cases))
     else:
         screen.section(_shouted(wording.onsets(report)))
@@ -84,7 +82,7 @@ class Screen:
         self.console.print(line, soft_wrap=True)
 
     def prose(self, text: str, style: str = "") -> None:
-        for row in textwrap.wrap(one_line(text), self.width, break_on_hyphens=False):
+        for row in _wrap(text, self.width):
             self.put((row, style))
 
     def section(self, lines: Sequence[Line], title: str = "") -> None:
@@ -96,20 +94,18 @@ class Screen:
     def lines(self, lines: Sequence[Line], indent: int = 0) -> None:
         """Labels in one column, their texts in the next."""
         margin = indent + max((len(one_line(line.label)) for line in lines), default=0) + 2
+        room = max(20, self.width - margin)
         for line in lines:
-            label, rows = one_line(line.label), [one_line(f"{line.text} {line.aside}")]
-            if not line.paste:
-                room = max(20, self.width - margin)
-                rows = textwrap.wrap(rows[0], room, break_long_words=False, break_on_hyphens=False)
-            for row in rows:
+            label, rows = one_line(line.label), [one_line(line.whole)]
+            if not line.paste and len(rows[0]) > room:
+                rows = _wrap(line.text, room) + _wrap(line.aside, room)
+            for row in filter(None, rows):
                 self.put(((" " * indent + label).ljust(margin), _style(label)), row)
                 label = ""
 
-    def table(self, rows: Sequence[Sequence[str]]) -> None:
-        cells = [[one_line(cell) for cell in row] for row in rows]
-        widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
-        for row in cells:
-            self.put("  ", *((c.ljust(width), _style(c)) for c, width in zip(row, widths, strict=True)))
+
+def _wrap(text: str, width: int) -> list[str]:
+    return textwrap.wrap(one_line(text), width, break_long_words=False, break_on_hyphens=False)
 
 
 def _style(label: str) -> str:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from peersweep.errors import ErrorName
 from peersweep.model import (
     CHECK_NAMES,
+    GROUP_CHECKS,
+    STACKS,
     Finding,
     Onset,
     Outcome,
@@ -24,9 +26,9 @@ DEMONSTRATIONS = (
 MATRIX = "The row's GPU acts on the column's memory; the diagonal is each GPU alone."
 
 _HEADLINES: dict[Verdict, str] = {
-    "fault": "The machine broke a promise.",
+    "fault": "The machine has a fault.",
     "error": "No full answer: some of the work could not be done.",
-    "limit": "Nothing is broken, but some uses of these GPUs stop working.",
+    "limit": "No fault was found, but some uses of these GPUs stop working.",
 }
 _STOPPED = {
     "interrupted": "it was interrupted",
@@ -65,7 +67,11 @@ class Line(NamedTuple):
     label: str
     text: str
     paste: bool = False  # holds something for a shell: never wrapped
-    aside: str = ""
+    aside: str = ""  # follows the text, but is no part of what is pasted
+
+    @property
+    def whole(self) -> str:
+        return f"{self.text} {self.aside}".rstrip()
 
 
 def virtual_label(machine: str) -> str:
@@ -97,7 +103,7 @@ def coverage(report: Report) -> str:
     return (
         f"{len(tested(report))} of {counted(installed, 'GPU')} tested, {verified} verified, "
         f"in {counted(len(report.cases), 'case')}{verdicts and f' ({verdicts})'}."
-    )
+    ) + " A model shows the limits of a shape, not the health of a machine." * report.virtual
 
 
 def omissions(report: Report) -> list[Line]:
@@ -123,14 +129,17 @@ def onsets(report: Report) -> list[Line]:
     """A sentence for each onset that is about this machine, labelled with its verdict."""
     real = sorted((onset for onset in report.onsets if onset.verdict != "reproduced"), key=lambda o: o.gpus)
     alike = grouped(real, lambda o: (o.check, o.gpus, o.verdict, o.error, o.code, o.pair))
-    return [Line(same[0].verdict, _onset(report, same)) for same in alike.values()]
+    passed = [case.count for case in report.cases if case.check in GROUP_CHECKS and case.verdict == "pass"]
+    if passed and not alike:
+        return [Line("pass", f"No onset at any count that ran, up to {counted(max(passed), 'GPU')}.")]
+    return [_onset(report, same) for same in alike.values()]
 
 
 def activity(check: str) -> str:
     return _ACTIVITIES.get(check, check)
 
 
-def _onset(report: Report, same: list[Onset]) -> str:
+def _onset(report: Report, same: list[Onset]) -> Line:
     onset, stacks = same[0], {onset.stack for onset in same}
     noun = "rank" if onset.check == "ranks" else "GPU"
     verb, seen = "fails", _SYMPTOMS.get(onset.error, "an unexpected error")
@@ -154,9 +163,8 @@ def _onset(report: Report, same: list[Onset]) -> str:
     # Failure need not be monotonic, and counts may be skipped: name only counts that were seen to pass.
     passed = sorted(set.intersection(*(tables.passing_counts(report, onset.check, s) for s in stacks)))
     working = [n for n in passed if n < onset.gpus][-1:] + [n for n in passed if n > onset.gpus]
-    if working:
-        text += f" 1 {noun} works." if working == [1] else f" {listed(working)} {noun}s work."
-    return text
+    aside = f"1 {noun} works." if working == [1] else f"{listed(working)} {noun}s work."
+    return Line(onset.verdict, text, aside=aside if working else "")
 
 
 def advice(finding: Finding) -> list[Line]:
@@ -173,6 +181,12 @@ def advice(finding: Finding) -> list[Line]:
 def demonstrations(report: Report) -> list[Line]:
     shown = grouped((case for case in report.cases if case.verdict == "reproduced"), lambda case: case.check)
     return [Line(check, seen(cases[0])) for check, cases in shown.items()]
+
+
+def few_cases(report: Report) -> list[Line]:
+    """Each case of a run that has too few for a chart, as a replay has. Empty for a sweep."""
+    few = report.cases if len(report.cases) <= len(STACKS) else []
+    return [Line(case.verdict, f"{case_name(case)}. {seen(case)}") for case in few]
 
 
 def case_name(case: Outcome) -> str:

@@ -1,0 +1,183 @@
+"""Reports shaped like a sweep's, built in milliseconds and without a driver."""
+
+import io
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+from rich.console import Console
+
+from peersweep import judge
+from peersweep.model import (
+    GROUP_CHECKS,
+    MISTAKES,
+    PAIR_CHECKS,
+    STACKS,
+    Change,
+    Cure,
+    Finding,
+    Gpu,
+    Gpus,
+    Host,
+    Link,
+    Options,
+    Outcome,
+    Pair,
+    Remedy,
+    Report,
+    Stats,
+)
+from peersweep.report import terminal
+
+SIZE = 256 * 2**20
+HOSTILE = (
+    '"><script>document.title = 1</script><img src=x> ]]> &amp; [bold] [/nothing] :smile: | `` *a* _b_ ~~c~~ '
+    "![d](e) \\ \x1b[2J \x9b \0 \a \u202e \uffff \r\n# forged\n\n```"
+)
+
+
+def outcome(check: str, devices: Gpus, verdict: str = "pass", **fields: Any) -> Outcome:
+    fields = {"stack": "cupy", "error": None, "seconds": 0.01, "verdict": verdict} | fields
+    return Outcome(check=check, devices=devices, **fields)
+
+
+def sweep(
+    count: int = 4,
+    *,
+    no_peer: Sequence[Pair] = (),
+    gbps: float = 24.0,
+    buses: Sequence[int] = range(0x10, 0x100),
+    driver: str = "580.65",
+    **fields: Any,
+) -> Report:
+    """A whole sweep of a healthy machine. The pairs in `no_peer` cannot peer, in either direction."""
+    gpus = [
+        Gpu(
+            index=i,
+            uuid=f"GPU-{i:08x}-1111-2222-3333-444444444444",
+            name="Test GPU",
+            bus_id=f"0000:{bus:02x}:00.0",
+        )
+        for i, bus in enumerate(buses[:count])
+    ]
+    links = [
+        Link(pair=(a, b), peer=(a, b) not in no_peer and (b, a) not in no_peer, level="PIX")
+        for a, b in itertools.permutations(range(count), 2)
+    ]
+    report = Report(
+        virtual=False,
+        verdict="limit" if no_peer else "pass",
+        seed=7,
+        options=Options(size=SIZE),
+        host=Host(
+            system="Linux 6.8", driver=driver, cuda="13.0", installed=count, libraries={"cupy": "14.2"}
+        ),
+        gpus=gpus,
+        links=links,
+        onsets=[],
+        findings=[],
+        cases=[replace(case, stack=stack) for case in _cases(count, links, gbps) for stack in STACKS],
+        stats=Stats(processes=3, contexts=8, seconds=1.5),
+    )
+    return replace(report, **fields)
+
+
+def _cases(count: int, links: list[Link], gbps: float) -> Iterator[Outcome]:
+    everyone = tuple(range(count))
+    peers = {(gpu,): True for gpu in everyone} | {link.pair: link.peer for link in links}
+    for check, (devices, peer) in itertools.product(PAIR_CHECKS, peers.items()):
+        others = tuple(gpu for gpu in everyone if gpu not in devices)
+        if check == "peer_access" and not peer:
+            yield outcome(check, devices, "limit", error="peer_unsupported", code=217, pair=devices)
+        elif check != "peer_copy" and not peer:
+            yield outcome(check, devices, "skip", detail="GPU {} cannot peer with GPU {}".format(*devices))
+        else:
+            speed = gbps if len(devices) == 2 else 900
+            speeds = (
+                {"copy": speed, "read": speed * 0.9, "write": speed * 0.95} if check == "bandwidth" else {}
+            )
+            yield outcome(check, devices, with_gpus=others, right=("copy",), verified_bytes=SIZE, gbps=speeds)
+    for check, n in itertools.product(GROUP_CHECKS, range(1, count + 1)):
+        speeds = {"algbw": gbps / 2, "busbw": gbps * (n - 1) / n} if check.startswith("allreduce") else {}
+        yield outcome(check, everyone[:n], verified_bytes=SIZE, gbps=speeds)
+    extra = "The rank after the last GPU gets an invalid device ordinal"
+    yield outcome("ranks", everyone, "reproduced", error="invalid_ordinal", extra_rank=True, detail=extra)
+    for check in MISTAKES:
+        yield outcome(check, everyone, "reproduced", error="illegal_access", detail=f"The symptom of {check}")
+
+
+def amend(report: Report, which: Callable[[Outcome], bool], **fields: Any) -> Report:
+    """Change some cases, and work out the onsets and the verdict again."""
+    report = replace(
+        report, cases=[replace(case, **fields) if which(case) else case for case in report.cases]
+    )
+    return replace(report, onsets=judge.onsets(report.cases), verdict=judge.verdict_of(report))
+
+
+def out_of_slots(report: Report, onset: int) -> Report:
+    return amend(
+        report,
+        lambda case: case.check == "peer_mesh" and case.count >= onset,
+        verdict="limit",
+        error="too_many_peers",
+        code=711,
+        pair=(0, onset - 1),
+    )
+
+
+def corrupting(report: Report, pair: Pair) -> Report:
+    """One pair delivers wrong data."""
+    report = amend(
+        report,
+        lambda case: case.check == "narrow_as" and case.devices == pair,
+        verdict="fault",
+        error="wrong_data",
+        pair=pair,
+        detail="4,096 of 4,096 values arrived as zero",
+    )
+    good = tuple(gpu.index for gpu in report.gpus if gpu.index != pair[1])
+    remedies = (
+        Remedy("NCCL_P2P_DISABLE=1 on all GPUs", good, verified=False),
+        Remedy(
+            f"CUDA_VISIBLE_DEVICES={','.join(report.gpus[gpu].uuid for gpu in good)}", good, verified=True
+        ),
+    )
+    finding = Finding(
+        verdict="fault",
+        error="wrong_data",
+        devices=tuple(sorted(pair)),
+        pairs=(pair,),
+        summary="GPU {} reads wrong data from GPU {}.".format(*pair),
+        details=["4,096 of 4,096 values arrived as zero, in 6 of 6 tries."],
+        evidence=["ACS is on"],
+        likely_causes=["the IOMMU translates DMA for both GPUs"],
+        cure=Cure("both", good, verified=True, remedies=remedies),
+        replay="peersweep run narrow_as --devices {},{} --stack cupy --size 268435456 --seed 7".format(*pair),
+    )
+    return replace(report, findings=[*report.findings, finding])
+
+
+def hostile(text: str = HOSTILE) -> Report:
+    """`text` in every place that a log, a driver or a machine file can reach."""
+    report = corrupting(sweep(2, virtual=True, machine=text, driver=text, notes=[text]), (0, 1))
+    report = amend(report, lambda case: case.verdict != "pass", detail=text)
+    report.gpus[0].name = report.gpus[1].bus_id = report.host.system = text
+    report.host.libraries = report.host.environment = {text: text}
+    report.links = [replace(link, level=text) for link in report.links]
+    report.changes = [Change(text, worse=True)]
+    texts = {name: [text] for name in ("details", "evidence", "likely_causes")}
+    cure = Cure(text, (0,), verified=True)
+    report.findings = [replace(report.findings[0], summary=text, replay=text, cure=cure, **texts)]
+    return report
+
+
+def printed(subject: Any, show: Callable[[Any, Console], None] = terminal.show, width: int = 80) -> str:
+    file = io.StringIO()
+    show(subject, Console(file=file, width=width, color_system=None))
+    return file.getvalue()
+
+
+def words(text: str) -> str:
+    """Undo wrapping and alignment."""
+    return " ".join(text.split())

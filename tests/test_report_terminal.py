@@ -1,0 +1,120 @@
+"""What a run prints, and with it the wording that all the reports share."""
+
+import pytest
+from msgspec.structs import replace
+
+from peersweep.model import Change, Finding, Xid
+from peersweep.report import terminal, wording
+from reports import amend, corrupting, out_of_slots, outcome, printed, sweep, words
+
+
+def onsets(report):
+    return [line.whole for line in wording.onsets(report)]
+
+
+def test_an_onset_is_one_sentence_where_the_stacks_agree():
+    assert onsets(out_of_slots(sweep(12), 10)) == [
+        "Peer mapping runs out at 10 GPUs: GPU 0 cannot map GPU 9 (error 711). 9 GPUs work."
+    ]
+
+
+def test_an_onset_on_one_stack_names_it():
+    report = amend(
+        sweep(),
+        lambda case: (case.check, case.stack) == ("allreduce_staged", "numba") and case.count > 1,
+        verdict="fault",
+        error="hang",
+    )
+    assert onsets(report) == ["Staged AllReduce fails at 2 GPUs on Numba: a hang. 1 GPU works."]
+
+
+@pytest.mark.parametrize(
+    ("counts", "verdict", "claim"),
+    [
+        ({4}, "skip", "3 GPUs work."),
+        ({6, 8}, "pass", "4, 6 and 8 GPUs work."),
+        ({1, 2, 3, 4}, "skip", ""),
+    ],
+)
+def test_only_counts_that_passed_are_said_to_work(counts, verdict, claim):
+    report = amend(out_of_slots(sweep(8), 5), lambda case: case.count in counts, verdict=verdict)
+    assert [line.aside for line in wording.onsets(report)] == [claim]
+
+
+def test_demonstrations_are_not_onsets():
+    report = amend(sweep(), lambda case: False)
+    assert {onset.verdict for onset in report.onsets} == {"reproduced"}
+    assert onsets(report) == ["No onset at any count that ran, up to 4 GPUs."]
+    assert [line.label for line in wording.demonstrations(report)] == [
+        "ranks",
+        "wrong_device",
+        "offset_devices",
+    ]
+
+
+@pytest.mark.parametrize("gpus", [8, 16])
+@pytest.mark.parametrize("width", [80, 100])
+def test_only_lines_to_paste_are_wider_than_the_screen(gpus, width):
+    report = corrupting(out_of_slots(sweep(gpus, no_peer=[(0, 7)]), 6), (2, 5))
+    lines = printed(report, width=width).splitlines()
+    commands = [report.findings[0].replay, report.findings[0].cure.remedies[1].text]
+    assert all(any(command in line for line in lines) for command in commands)
+    assert all(len(line) <= width for line in lines if not any(command in line for command in commands))
+    assert len(lines) <= 42 + gpus
+
+
+def test_the_matrix_has_a_row_for_the_acting_gpu():
+    text = printed(corrupting(sweep(3, no_peer=[(0, 2)]), (1, 0)))
+    assert "0 ok ok PIX -- PIX 1 BAD PIX ok ok PIX 2 -- PIX ok PIX ok" in words(text)
+
+
+def test_a_finding_says_which_remedies_were_tried():
+    text = words(printed(corrupting(sweep(), (1, 2))))
+    assert "May work NCCL_P2P_DISABLE=1 on all GPUs (not verified) Works CUDA_VISIBLE_DEVICES=" in text
+    assert text.count("(tried: passes)") == 1
+    assert "Evidence ACS is on Likely cause the IOMMU" in text
+
+
+def test_only_a_virtual_run_is_labelled_first_last_and_beside_its_bandwidth():
+    lines = printed(sweep(virtual=True, machine="two-socket-8")).splitlines()
+    assert lines[0] == lines[-1] == terminal.virtual_label("two-socket-8")
+    assert any(line.startswith("Bandwidth (modelled") for line in lines)
+    real = printed(sweep()).lower()
+    assert "virtual" not in real and "model" not in real
+
+
+def test_the_verdict_says_what_it_covers():
+    report = sweep(2, no_peer=[(0, 1)], complete=False, stopped="deadline")
+    report.host.installed = 8
+    text = words(printed(report))
+    assert "2 of 8 GPUs tested, 12 GiB verified" in text
+    assert "Skipped 16 cases of narrow_as, peer_add, peer_ipc and bandwidth: GPU 0 cannot peer" in text
+    assert "INCOMPLETE This run did not finish: it reached its deadline." in text
+
+
+def test_a_replay_shows_its_cases_and_no_matrix():
+    cases = [
+        outcome("narrow_as", (1, 2), "fault", error="wrong_data", detail="All zero", tries=6, failures=2),
+        outcome("narrow_as", (1, 2), stack="numba", verified_bytes=2048),
+    ]
+    text = words(printed(sweep(cases=cases, verdict="fault")))
+    assert "FAULT narrow_as on GPUs 1,2, CuPy. All zero. Failed in 2 of 6 tries." in text
+    assert "PASS narrow_as on GPUs 1,2, Numba. 2 KiB verified." in text
+    assert "diagonal" not in text
+
+
+def test_a_machine_that_does_not_start():
+    finding = Finding(verdict="error", error="other", devices=(), summary="No GPU was granted.", replay="")
+    text = words(printed(sweep(0, cases=[], verdict="error", findings=[finding])))
+    assert "ERROR No GPU was granted. Verdict: ERROR No answer: no GPU was tested." in text
+
+
+def test_xids_and_baseline_changes():
+    xids = [Xid(0, 31, ours=True), Xid(1, 31, ours=True), Xid(2, 79, ours=False)]
+    changes = [Change("A new driver.", worse=False), Change("GPU 3 is missing.", worse=True)]
+    text = words(printed(sweep(xids=xids, changes=changes)))
+    assert "Xid 31 logged 2 times for GPU 0 and GPU 1: from illegal accesses that this run provoked." in text
+    assert "Xid 79 logged 1 time for GPU 2: not provoked by this run." in text
+    assert "Worse GPU 3 is missing. Changed A new driver." in text
+    assert "Worse than the baseline in 1 way." in text
+    assert "Nothing changed" in printed(replace(sweep(), changes=[]))
