@@ -20,27 +20,18 @@ def show(fleet: Fleet, console: Console) -> None:
     screen = Screen(console)
     screen.prose(_VIRTUAL * fleet.virtual, "bold")
     screen.prose(_summary(fleet))
-    groups = []
-    for group in fleet.groups:
-        groups.append(Line(group.like.status.upper(), f"{len(group.nodes):,}: {listed(group.nodes, most=8)}"))
-        groups.append(Line("", "; ".join(f"{name} {text}" for name, text in _traits(group).items() if text)))
-    screen.section(groups, "Nodes that are alike")
+    screen.table(_side_by_side(fleet, most_names=3))
     for title, lines in _sections(fleet).items():
         screen.section(lines, title)
     screen.prose(_VIRTUAL * fleet.virtual, "bold")
 
 
 def save(fleet: Fleet, folder: Path) -> None:
-    rows = [
-        {"Nodes": listed(group.nodes), "Count": str(len(group.nodes)), "Verdict": group.like.status}
-        | {name[0].upper() + name[1:]: text for name, text in _traits(group).items()}
-        for group in fleet.groups
-    ]
     html = page.fill(
         "fleet.html",
         label=_VIRTUAL * fleet.virtual,
         summary=_summary(fleet),
-        groups=rows and [list(rows[0]), *(list(row.values()) for row in rows)],
+        groups=_side_by_side(fleet),
         sections=_sections(fleet),
     )
     store.write(folder / "fleet.json", store.as_json(fleet))
@@ -52,15 +43,21 @@ def _summary(fleet: Fleet) -> str:
     return f"{counted(len(fleet.nodes), 'node')}: {listed(f'{n:,} {status}' for status, n in statuses)}."
 
 
-def _traits(group: Group) -> dict[str, str]:
-    node = group.like
-    return {
-        "GPUs": f"{node.gpus} x {node.model}" if node.gpus else "",
-        "driver": node.driver,
-        "peer pairs": str(node.peer_pairs) if node.gpus else "",
-        "onsets": ", ".join(f"{check} at {count}" for check, count in node.onsets.items() if count),
-        "copy GB/s": ", ".join(f"{link} {figure(gbps)}" for link, gbps in node.copy_gbps.items()),
-    }
+def _side_by_side(fleet: Fleet, most_names: int | None = None) -> list[list[str]]:
+    """A row for each group of nodes that are alike."""
+
+    def row(group: Group) -> list[str]:
+        node = group.like
+        return [
+            listed(group.nodes, most_names),
+            node.status,
+            f"{node.gpus} x {node.model}" if node.gpus else "",
+            node.driver,
+            ", ".join(f"{check} {count}" for check, count in node.onsets.items() if count),
+            ", ".join(f"{link} {figure(gbps)}" for link, gbps in node.copy_gbps.items()),
+        ]
+
+    return [["Nodes", "Verdict", "GPUs", "Driver", "Onsets", "Copy GB/s"], *map(row, fleet.groups)]
 
 
 def _sections(fleet: Fleet) -> dict[str, list[Line]]:

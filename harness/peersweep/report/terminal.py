@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from peersweep.model import Report, Verdict
@@ -102,6 +103,13 @@ class Screen:
             for row in filter(None, rows):
                 self.put(((" " * indent + label).ljust(margin), _style(label)), row)
                 label = ""
+
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        table = Table(*(Column(heading, overflow="fold") for heading in rows[0]), box=None, pad_edge=False)
+        for row in rows[1:]:
+            table.add_row(*(Text(one_line(cell), _style(cell)) for cell in row))
+        self.put()
+        self.console.print(table)
 
 
 def _wrap(text: str, width: int) -> list[str]:
