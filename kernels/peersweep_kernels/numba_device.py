@@ -21,6 +21,7 @@ from peersweep_kernels.numba_intrinsics import (
     global_timer,
     load_quad,
     load_word,
+    no_unroll,
     store_long,
     store_quad,
     store_word,
@@ -98,8 +99,9 @@ def encode(value: int, is_float: bool) -> int:
 @device
 def pattern_word(key: int, terms: int, index: int, is_float: bool) -> int:
     total = term(key, index, is_float)
-    for t in range(1, terms):
-        total = uint32(total + term(key + t * SIGNED_KEY_STEP, index, is_float))
+    while terms > 1:
+        key, terms = key + SIGNED_KEY_STEP, no_unroll(terms - 1)
+        total = uint32(total + term(key, index, is_float))
     return encode(total, is_float)
 
 
@@ -132,8 +134,9 @@ def add_quads(a: Quad, b: Quad, is_float: bool) -> Quad:
 @device
 def pattern_quad(key: int, terms: int, index: int, is_float: bool) -> Quad:
     total = term_quad(key, index, is_float)
-    for t in range(1, terms):
-        total = add_quads(total, term_quad(key + t * SIGNED_KEY_STEP, index, is_float), False)
+    while terms > 1:
+        key, terms = key + SIGNED_KEY_STEP, no_unroll(terms - 1)
+        total = add_quads(total, term_quad(key, index, is_float), False)
     a, b, c, d = total
     return encode(a, is_float), encode(b, is_float), encode(c, is_float), encode(d, is_float)
 

@@ -1,4 +1,4 @@
-"""The instructions that Numba has no Python for: global memory by raw address, and the GPU's clock."""
+"""The instructions that Numba has no Python for: global memory by raw address, bit casts, the GPU's clock."""
 
 from collections.abc import Callable
 from typing import Any
@@ -87,3 +87,9 @@ def word_as_float(builder: Any, word: Any) -> Any:
 @_instruction(types.uint64())
 def global_timer(builder: Any) -> Any:
     return builder.asm(ir.FunctionType(_LONG, []), "mov.u64 $0, %globaltimer;", "=l", [], side_effect=True)
+
+
+@_instruction(types.int64(types.int64))
+def no_unroll(builder: Any, counter: Any) -> Any:
+    """`#pragma unroll 1` for the loop that passes its counter through: NVVM cannot see how often it turns."""
+    return builder.asm(ir.FunctionType(_LONG, [_LONG]), "mov.u64 $0, $1;", "=l,l", [counter], side_effect=False)

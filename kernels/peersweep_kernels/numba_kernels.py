@@ -4,11 +4,11 @@ import hashlib
 import sys
 from contextlib import nullcontext
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numba
-import numba_cuda
 import platformdirs
 from filelock import FileLock
 from numba import cuda
@@ -81,7 +81,7 @@ def _jit(name: str) -> Any:
 
 @cache
 def _fingerprint() -> str:
-    tools = sys.version, numba.__version__, numba_cuda.__version__, runtime.get_version()
+    tools = sys.version, numba.__version__, version("numba-cuda"), runtime.get_version()
     digest = hashlib.sha256(repr((tools, __file__)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())

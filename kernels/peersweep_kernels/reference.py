@@ -30,9 +30,9 @@ def fill(count: int, seed: int, dtype: Dtype, start: int = 0) -> Array:
     x = (x ^ (x >> 16) ^ (high * first + key_high)) * second
     x = (x ^ (x >> 15)) * third
     if dtype == "float32":
-        return ((x >> (32 - FLOAT_BITS)) + 1).astype(np.float32)
+        return np.array((x >> (32 - FLOAT_BITS)) + 1, np.float32)
     x[((x & EXPONENT) == 0) | (x == POISON_WORD)] ^= EXPONENT_TOP_BIT
-    return x.view(np.int32)
+    return np.asarray(x.view(np.int32))
 
 
 def add(target: Array, addend: Array) -> Array:

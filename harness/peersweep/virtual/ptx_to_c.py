@@ -49,8 +49,8 @@ INTEGER = {
 FLOAT = {"add": "+", "sub": "-", "mul": "*"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
-# Where a source operand's type is not the instruction's. `None` stands for twice as wide.
-OTHER_TYPES = {"shl": {1: "u32"}, "shr": {1: "u32"}, "selp": {2: "pred"}, "mad.wide": {2: None}}
+# Where a source operand's type is not the instruction's.
+OTHER_TYPES = {"shl": {1: "u32"}, "shr": {1: "u32"}, "selp": {2: "pred"}, "mad.wide": {2: "u64"}}
 
 # Ordering, scope and caching mean nothing to a single thread.
 IGNORED = {"relaxed", "gpu", "sys", "nc", "uni", "volatile"}
@@ -181,7 +181,7 @@ def _integer(name: str, kind: str, target: str, sources: list[str]) -> str | Non
         return None
     wide = f"{_c(kind)[0]}{2 * _bits(kind)}"
     others = OTHER_TYPES.get(name, {})
-    values = [_read(source, others.get(j, kind) or wide) for j, source in enumerate(sources)]
+    values = [_read(source, others.get(j, kind)) for j, source in enumerate(sources)]
     result = INTEGER[name].format(**dict(zip("abc", values, strict=False)), bits=_bits(kind), wide=wide)
     return _write(target, wide if name.endswith(".wide") else kind, result)
 
