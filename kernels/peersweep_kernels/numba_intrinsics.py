@@ -92,4 +92,6 @@ def global_timer(builder: Any) -> Any:
 @_instruction(types.int64(types.int64))
 def no_unroll(builder: Any, counter: Any) -> Any:
     """`#pragma unroll 1` for the loop that passes its counter through: NVVM cannot see how often it turns."""
-    return builder.asm(ir.FunctionType(_LONG, [_LONG]), "mov.u64 $0, $1;", "=l,l", [counter], side_effect=False)
+    return builder.asm(
+        ir.FunctionType(_LONG, [_LONG]), "mov.u64 $0, $1;", "=l,l", [counter], side_effect=False
+    )
