@@ -103,7 +103,7 @@ LOGS: dict[str, tuple[str, str, int | None, list[int]]] = {
         "device 9(=b2000): 60 peer mapping resources exhausted\nncclUnhandledCudaError: Call to CUDA failed.",
         "too_many_peers", 711, [4, 9],
     ),
-    "nccl alone": ("RuntimeError: NCCL Error 1: unhandled cuda error", "other", None, []),
+    "nccl alone": ("RuntimeError: NCCL Error 1: unhandled cuda error\n2: exiting", "other", None, []),
     "nccl, a rank is no GPU": ("[Rank 2] Watchdog caught collective operation timeout", "hang", None, []),
     "vllm": (
         "(VllmWorker rank=1 pid=9) Failed: Cuda error /src/custom_all_reduce.cuh:310 'invalid argument'",
@@ -126,6 +126,7 @@ LOGS: dict[str, tuple[str, str, int | None, list[int]]] = {
         "Peer access is unavailable between these devices.",
         "peer_unsupported", None, [0, 1],
     ),
+    "triton": ("RuntimeError: Triton Error [CUDA]: misaligned address", "illegal_access", 716, []),
     "a longer enum": ("cudaErrorInvalidDeviceFunction: invalid device function", "other", 98, []),
     "numba, code alone": (
         "CudaAPIError: [700] Call to cuMemcpyDtoH results in UNKNOWN_CUDA_ERROR", "illegal_access", 700, [],
@@ -140,6 +141,7 @@ LOGS: dict[str, tuple[str, str, int | None, list[int]]] = {
         "illegal_access", None, [],
     ),
     "xid 74": ("NVRM: Xid (0000:3b:00): 74, NVLink: fatal error detected on link 2", "link_error", None, []),
+    "xid under mig": ("NVRM: Xid (PCI:0000:3b:00 GPU-I:05): 94, pid=7, Contained", "wrong_data", None, []),
     "xid 79": ("NVRM: Xid (PCI:0000:41:00): 79, GPU has fallen off the bus.", "gpu_lost", None, []),
     "nvswitch": ("nvidia-nvswitch2: SXid (PCI:0000:c6:00.0): 12028, Non-fatal", "link_error", None, []),
     "nvidia-smi": (
@@ -274,6 +276,11 @@ def test_description() -> None:
     assert "plain indexing bug" in " ".join(description.split())
     command = "peersweep sweep --checks " + ",".join(ERRORS["illegal_access"].checks)
     assert description.splitlines()[-1].strip() == command
+
+
+def test_the_first_line_is_quoted_whole() -> None:
+    (seen,) = read(io.BytesIO(b"1%\r2%\r\x1b[31mError: CUDA out of memory. (GPU 0)\r\n")).errors
+    assert seen.quote == "Error: CUDA out of memory. (GPU 0)"
 
 
 def test_the_table_proposes_only_checks_that_exist() -> None:

@@ -76,9 +76,7 @@ STYLES: dict[str, Callable[[str], str]] = {
     "mail": by_line(lambda line: "> > " + line.expandtabs()),
     "markdown": by_line(lambda line: "| " + line.replace("\t", " | ").replace("GPU0", "**GPU0**") + " |"),
     "code fence": lambda text: f"GPU0 and GPU1 fail, GPU2 is OK:\n```console\n{text}```\nGPU500 is SYS, OK?",
-    "collect_env": lambda text: (
-        f"GPU 0: NVIDIA A100\nGPU 1: NVIDIA A100\nNUMA node0: 0-9\nGPU Topology:\n{text}"
-    ),
+    "collect_env": lambda text: f"GPU 0: TITAN X\nGPU 1: TITAN X\nNUMA node0: 0-9\nGPU Topology:\n{text}",
     "log prefix": by_line(lambda line: f"2025-01-02T03:04:05Z NODE-1 [INFO] 0: {line}"),
     "non-breaking spaces": lambda text: text.replace("\t", "\xa0\xa0"),
     "html": lambda text: text.replace("\t", "&nbsp;").replace("\n", "<br>"),
@@ -176,6 +174,7 @@ def test_evidence(text: str, can_peer: bool, guessed: bool, warning: str | None,
 REFUSALS = {
     "3 rows for 8 GPUs": (SAMPLES / "cut_short.txt").read_text(),
     "found no matrix": "GPU0 is slow",
+    "a header, and no row": "\tGPU0\tGPU1\tCPU Affinity",
     "has no header": "GPU0 X PIX SYS\nGPU1 PIX X SYS",
     "GPU1 on line 3 is cut short": "GPU0 GPU1\nGPU0 X PIX\nGPU1 PIX" + LEGEND,
     "other GPUs than its header": uniform("PIX", 3).replace("\tGPU2", ""),

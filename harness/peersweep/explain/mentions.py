@@ -53,7 +53,7 @@ _NOT_BEFORE = tuple(squeeze(words.encode()) for words in patterns.NOT_BEFORE)
 
 # A code, its enum and its message in a row are one mention.
 _WORDS = re.compile(
-    rb"""(?: (?: \.errorat: | (?!:) ) %s )??          # where in the source
+    rb"""(?: %s )??                                   # where in the source
          (?: \W{0,3} (%s) (?:\(error\d+\)dueto)? )?   # the enum
          (?: \W{0,3} (%s) | (?(1)|(?!)) )             # the message, which only an enum can do without"""
     % (patterns.PATH.encode(), _any_of(_ENUMS), _any_of(_MESSAGES)),

@@ -6,7 +6,7 @@ literal text, the longer the faster. `#` stands for a number to capture.
 
 from peersweep.errors import CODES, ErrorName
 
-PATH = r"[\w./\\:~+@-]{1,300}?:\d[\d\x20]*"
+PATH = r"(?:[\w./\\~+@-]{1,300}+:){1,3}?\d[\d\x20]{0,6}"  # with its line number
 
 # What stands between "CUDA" and one of its enums or messages, with the code where the framework prints it.
 OPENERS = [
@@ -18,7 +18,7 @@ OPENERS = [
     rf"error at {PATH} code=#",  # NVIDIA's samples
     r"GetDeviceCount\(\)\..{1,200}? Error #:",  # PyTorch at start-up
     r"(?:runtime|driver|Malloc [a-z()]{0,9}?)? (?:error|failure|failed)",
-    r"(?=:[a-z]|out of memory)",  # MXNet, PyTorch
+    r"(?=\]?:[a-z]|out of memory)",  # MXNet, Triton, PyTorch
 ]
 
 MESSAGES = {code.message: code.number for code in CODES.values()} | {
@@ -61,20 +61,24 @@ PHRASES: dict[ErrorName, list[str]] = {
     "hang": [
         r"caught collective operation timeout",
         r"watchdog got stuck for",
-        r"and may be stuck (?!.{0,4000}? Thread is unstuck)",
+        r"and may be stuck (?!.{0,4000} Thread is unstuck)",
         r"Termination timeout for",
         r"Engine iteration timed out",
         r"TimeoutError: RPC call to \w{1,40} timed out",
     ],
     "gpu_lost": [
         r"has fallen off the bus",
-        r"Unable to determine the device handle for GPU (?:.{1,40}? GPU is lost)?",
+        r"Unable to determine the device handle for GPU (?:#: 0000)? (?:.{1,40}? GPU is lost)?",
         r"GPU is lost",
         r"RmInitAdapter failed",
         r"No CUDA GPUs are available",
     ],
     "out_of_memory": [
-        r"Out of memory (?:allocating \d|error on GPU #|while trying to allocate)",
+        r"Out of memory (?:allocating \d|to allocate \d|error on GPU #|while trying to allocate)",
+        r"OutOfMemoryError: Allocation on device (?:#)?",
+        r"PaddleCheckError: out of memory",
+        r"cuMemAlloc failed: out of memory",
+        r"Failed to allocate request for .{1,60}? on device ordinal #",
         r"OOM when allocating tensor (?!.{1,200}? by allocator (?:mkl)? cpu)",
         r"Allocator \(GPU_#_bfc\) ran out of memory (?!.{1,150}? The caller indicates that this is not)",
         r"No available memory for the cache blocks",
@@ -105,13 +109,14 @@ ECHOES: dict[ErrorName, list[str]] = {
 ENUM = r"cuda (?<![\w)][=!]=cuda) (?:_ERROR_|Error [a-z])"
 
 # Its last part keeps "GPU has fallen off the bus" from counting twice.
-XID = r"Xid \((?:PCI:)? [\da-f:.\x20]{5,14}\): #, (?:.{0,80}? has fallen off the bus)?"
+XID = r"Xid \([^)]{5,40}\): #, (?:.{0,80}? has fallen off the bus)?"
 ECHO_XIDS = (43, 45, 154)
 
 # An error's name is source code, a hint or advice, and no error, between these.
 NOT_AFTER = [
     "Search for `", "Hint: '", "avoid", "prevent", "may cause", "can cause", "in case of",
     "if you see", "if you get", "if you hit", "if you encounter", "if you run into",
+    "unhandled",  # NCCL's "unhandled cuda error" ends a line, and the next may start with a rank or a time
 ]  # fmt: skip
 NOT_BEFORE = ['" in str(', "' in str(", '" not in str(', "' not in str(", ": Kill"]
 

@@ -60,7 +60,7 @@ def _blocks(stream: BinaryIO) -> Iterator[Block]:
     line, held = 1, b""
     while data := held + stream.read(BLOCK):
         # Cutting after a letter splits neither a colour code nor a number.
-        cut = len(data.rstrip(_NOT_LETTERS)) or len(data)
+        cut = (len(data) >= BLOCK and len(data.rstrip(_NOT_LETTERS))) or len(data)
         plain, held = _COLOUR.sub(b"", data[:cut]), data[cut:]
         yield Block(plain, squeeze(plain), line)
         line += plain.count(b"\n")

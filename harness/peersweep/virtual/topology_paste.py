@@ -17,6 +17,7 @@ STATUSES = ("OK", "CNS", "GNS", "TNS", "NS", "DR", "U")
 
 _CELL = rf"X|NV[0-9]{{1,2}}|PIX|PXB|PHB|NODE|SYS|SOC|{'|'.join(STATUSES)}"
 _WHOLE = re.compile(rf"GPU[0-9]+|{_CELL}")
+_FIRST_CELL = re.compile(rf"[\W_]*(?:{_CELL})\b")  # "GPU 0: GeForce GTX TITAN X" is no row
 _WRAPPED = re.compile(r"\b([A-Z][A-Z0-9]{0,4})\r?\n([A-Z0-9]{1,5})(?!\S)")
 # The header is underlined, and the escape byte is often lost or spelt out on the way.
 _NOISE = re.compile(r"\0|(?:\x1b|\^\[|\\e|\\x1b|\\033|\\u001b)?\[[0-9;]{0,12}m")
@@ -33,6 +34,7 @@ _TOKEN = re.compile(
 class _Label:
     gpu: int
     line: int
+    is_row: bool = False
     cells: list[str] = field(default_factory=list)
     queries: list[str] = field(default_factory=list)  # the -p2p commands between it and the next label
     then_nic: bool = False
@@ -64,6 +66,9 @@ def matrices(text: str) -> list[Matrix]:
             batches.append((queries, []))
         if found[-1].is_p2p:
             batches[-1][1].append(found[-1])
+    if not found and (header := re.search(r"GPU0[\s|*]*GPU1", text)):
+        line = text.count("\n", 0, header.start()) + 1
+        raise UsageError(f"the matrix on line {line} is cut short or garbled: a header, and no row with an X")
     for queries, answers in batches:
         # Commands typed in one go are answered in order; otherwise the last one names the next matrix.
         for query, matrix in zip(
@@ -86,12 +91,12 @@ def _labels(text: str) -> list[_Label]:
         last = labels[-1]
         if token["gpu"]:
             line, at = line + text.count("\n", at, token.start()), token.start()
-            labels.append(_Label(int(token["gpu"]), line))
+            labels.append(_Label(int(token["gpu"]), line, bool(_FIRST_CELL.match(text, token.end()))))
         elif token["query"]:
             last.queries.append(token["query"])
         elif token["nic"]:
             last.then_nic = True
-        elif last.gpu >= 0 and not last.then_nic and not last.queries:
+        elif last.is_row and not last.then_nic and not last.queries:
             last.cells.append("SYS" if token["cell"] == "SOC" else token["cell"])  # SOC is its old name
     return labels
 
@@ -118,8 +123,7 @@ def _header(before: list[_Label], rows: list[_Label]) -> list[int]:
     # Without a header, further cells are either NICs or GPUs whose rows were cut off.
     if len(rows[0].cells) > len(rows) and not rows[-1].then_nic:
         raise UsageError(
-            f"the matrix on line {rows[0].line} has no header, and {len(rows)} rows of "
-            f"{len(rows[0].cells)} cells: paste it whole"
+            f"the matrix on line {rows[0].line} has no header, and more columns than rows: paste it whole"
         )
     return [row.gpu for row in rows]
 
