@@ -184,7 +184,7 @@ REFUSALS = {
     "list different GPUs": uniform("PIX", 2) + uniform("OK", 3),
     "NVLink and atomics only": uniform("NS", command="-p2p n"),
     "129 GPUs, and the limit is 128": uniform("PIX", 129),
-    "65 matrices": uniform("PIX") * 65,
+    "limit of 64 matrices": uniform("PIX") * 65,
     "limit of 2 MiB": " " * (MAX_PASTE_BYTES + 1),
 }
 

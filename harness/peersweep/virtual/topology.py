@@ -13,7 +13,6 @@ from peersweep.virtual.topology_peers import the_one, weigh
 from peersweep.virtual.topology_toml import islands, render
 
 MAX_PASTE_BYTES = 2 << 20
-MAX_MATRICES = 64
 
 _NVSWITCH = "More than four GPUs with the same NV# on every pair are taken for an NVSwitch machine."
 _DEFAULT = "Not known, so the default stands."
@@ -29,8 +28,6 @@ def imported(stream: BinaryIO) -> tuple[str, list[str]]:
     found = matrices(paste.decode(errors="replace"))
     if not found:
         raise UsageError("found no matrix with rows such as `GPU0 X PIX`: paste all of `nvidia-smi topo -m`")
-    if len(found) > MAX_MATRICES:
-        raise UsageError(f"{len(found)} matrices are over the limit of {MAX_MATRICES}: paste one machine's")
     gpus = found[0].gpus
     if other := next((matrix for matrix in found if matrix.gpus != gpus), None):
         raise UsageError(

@@ -13,6 +13,7 @@ from itertools import pairwise, takewhile
 from peersweep.errors import UsageError
 from peersweep.virtual.spec import LINK_LABEL, MAX_GPUS
 
+MAX_MATRICES = 64
 STATUSES = ("OK", "CNS", "GNS", "TNS", "NS", "DR", "U")
 
 _CELL = rf"X|NV[0-9]{{1,2}}|PIX|PXB|PHB|NODE|SYS|SOC|{'|'.join(STATUSES)}"
@@ -61,6 +62,8 @@ def matrices(text: str) -> list[Matrix]:
     found: list[Matrix] = []
     batches: list[tuple[list[str], list[Matrix]]] = [([], [])]
     for before, rows in _tables(labels):
+        if len(found) == MAX_MATRICES:
+            raise UsageError(f"the input is over the limit of {MAX_MATRICES} matrices: paste one machine's")
         found.append(_matrix(_header(before, rows), rows))
         if queries := [query for label in before for query in label.queries]:
             batches.append((queries, []))
