@@ -1,7 +1,9 @@
 """`on_gpu`: how a test runs something where CUDA is."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pytest
 
@@ -51,7 +53,7 @@ def templates() -> Iterator[Callable[[bool], Template]]:
 
 @pytest.fixture
 def start_process(
-    request: pytest.FixtureRequest, templates: Callable[[bool], Template]
+    request: pytest.FixtureRequest, tmp_path: Path, templates: Callable[[bool], Template]
 ) -> Iterator[Callable[..., Process]]:
     """Forks children that live until the test ends. One that names no machine obeys `--machine real`."""
     workers: list[Worker] = []
@@ -63,7 +65,9 @@ def start_process(
         environment: dict[str, str] = {}
         if not real:
             file = spec.load(machine) if isinstance(machine, str) else machine or DEFAULT_MACHINE
-            environment, _ = virtual.plug_in(file)
+            # A machine's slots and memory are shared through this folder, so each test gets its own.
+            with patch("tempfile.tempdir", str(tmp_path)):
+                environment, _ = virtual.plug_in(file)
         workers.append(templates(real).fork(environment | (env or {})))
         return Process(workers[-1], stack)
 
@@ -74,7 +78,7 @@ def start_process(
 
 @pytest.fixture
 def on_gpu(start_process: Callable[..., Process]) -> Callable[..., Any]:
-    """`on_gpu(function, stack, machine, env)` returns or raises what `function(stack)` does in a fresh child."""
+    """`on_gpu(function, stack, machine, env)` returns or raises what `function(stack)` does in a child."""
 
     def run(
         function: Callable[..., Any],

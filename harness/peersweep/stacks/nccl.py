@@ -70,7 +70,7 @@ def _nccl_errors() -> Iterator[None]:
         with cuda_errors():
             yield
     except _nccl().NcclError as error:
-        # NCCL has one code for every CUDA error. Its last warning, which CuPy does not wrap, quotes the real one.
+        # NCCL has one code for every CUDA error. Only its last warning, which CuPy hides, says which.
         last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
         last_error.restype = ctypes.c_char_p
         cause = last_error(None).decode(errors="replace").strip()

@@ -1,7 +1,7 @@
 """Numba, on the driver API.
 
-Its device arrays are left out on purpose: they are freed late and in batches, they copy with cuMemcpyDtoD, and
-their IPC handles do not work with current cuda-bindings.
+Its device arrays are left out on purpose: they are freed late and in batches, they copy with cuMemcpyDtoD,
+and their IPC handles do not work with current cuda-bindings.
 """
 
 import ctypes
@@ -131,7 +131,7 @@ class NumbaStack:
     def open_handle(self, handle: bytes) -> int:
         cuda.current_context()
         struct = CUipcMemHandle()
-        (ctypes.c_ubyte * HANDLE_BYTES).from_address(struct.getPtr())[:] = handle
+        (ctypes.c_ubyte * HANDLE_BYTES).from_address(struct.getPtr())[:] = list(handle)
         return int(driver.cuIpcOpenMemHandle(struct, CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
 
     @cuda_errors()

@@ -1,8 +1,8 @@
 """The runtime API, under CuPy.
 
 CuPy links cudart statically, and cudart talks to the driver through private tables. So the seam is one step
-higher: in the Cython module that wraps cudart, whose functions CuPy's Python code finds as attributes, and its
-other Cython modules as capsules. The functions of `Runtime` have that module's names and signatures.
+higher: in the Cython module that wraps cudart, whose functions CuPy's Python code finds as attributes, and
+its other Cython modules as capsules. The methods of `Runtime` have that module's names and signatures.
 """
 
 import ctypes
@@ -155,12 +155,12 @@ def install() -> None:
     for name, (_, parameters) in functions.items():
         target = _from_words(getattr(module, name), parameters)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(target))
-        ctypes.py_object.in_dll(stubs, f"cython_{name}_target").value = target
+        ctypes.c_void_p.in_dll(stubs, f"cython_{name}_target").value = id(target)
         ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(capsules[name]), stubs[f"cython_{name}"])
 
 
 def _signature(capsule: Any) -> tuple[str, list[str]] | None:
-    """A capsule is named by its C type, as in "int (int, int, int __pyx_skip_dispatch)". None for a variable."""
+    """A capsule's name is its C type, such as "int (int, int __pyx_skip_dispatch)". None for a variable."""
     if not (match := re.search(r'"(.+?) ?\((.*)\)"', repr(capsule))):
         return None
     return match[1], [type_ for type_ in match[2].split(", ") if "__pyx_" not in type_ and type_ != "void"]

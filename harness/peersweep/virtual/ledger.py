@@ -80,7 +80,7 @@ class Ledger:
             fcntl.lockf(self._file, fcntl.LOCK_UN, 1, 0)
 
     def connect(self, a: Gpu, b: Gpu) -> bool:
-        """Take a slot on each end, unless some process has connected the pair already. False if one is full."""
+        """Take a slot on each end, unless the pair is connected already. False if an end has none left."""
         connection = _connection(a.index, b.index)
         with self.exclusively():
             if not self._connected(connection) and (self._full(a) or self._full(b)):

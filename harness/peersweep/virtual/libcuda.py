@@ -24,7 +24,7 @@ DEFAULT_STREAMS = (0, 1)  # null, and CU_STREAM_LEGACY
 MAX_BLOCK_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 
-# cuGetProcAddress takes a bare name, and these take other arguments or mean something else from that version on.
+# cuGetProcAddress takes a bare name and a version. From these versions on, the name means another function.
 SECOND_VERSIONS = {"cuDeviceGetUuid": 11040, "cuCtxGetDevice": 13000, "cuCtxSynchronize": 13000}
 
 

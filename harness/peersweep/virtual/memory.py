@@ -69,7 +69,7 @@ class AddressSpace:
         for block in self.blocks.values():
             if block.address <= address and address + size <= block.address + block.size:
                 array = (ctypes.c_uint8 * size).from_address(block.host + address - block.address)
-                return Span(block, np.frombuffer(array, np.uint8))
+                return Span(block, np.frombuffer(memoryview(array), np.uint8))
         raise Refused(Code.INVALID_VALUE)
 
     def starting_at(self, address: int, *, imported: bool) -> Block:

@@ -22,13 +22,13 @@ extern void Py_IncRef(void *), Py_DecRef(void *);
 
 /* A Cython function of CuPy's, whose target is a Python object. Unlike a ctypes callback, this leaves an
  * exception set, and tells the caller so by returning `failure`. */
-#define CYTHON(name, type, convert, failure)                                                \
-    void *cython_##name##_target;                                                           \
-    type cython_##name(word a, word b, word c, word d, word e, word f) {                    \
+#define CYTHON(name, type, convert, failure)                                                      \
+    void *cython_##name##_target;                                                                 \
+    type cython_##name(word a, word b, word c, word d, word e, word f) {                          \
         void *result = PyObject_CallFunction(cython_##name##_target, "llllll", a, b, c, d, e, f); \
-        if (!result) return failure;                                                        \
-        type value = convert(result);                                                       \
-        Py_DecRef(result);                                                                  \
-        return value;                                                                       \
+        if (!result) return failure;                                                              \
+        type value = convert(result);                                                             \
+        Py_DecRef(result);                                                                        \
+        return value;                                                                             \
     }
 

@@ -26,7 +26,7 @@ class Streams:
         self._error: int | None = None
 
     def check(self) -> None:
-        """An illegal access is sticky. CUDA promises nothing of the other GPUs after one, so they fail too."""
+        """An illegal access is sticky. CUDA then promises nothing of the other GPUs, so they fail too."""
         if self._error is not None:
             raise Refused(self._error)
 
