@@ -5,9 +5,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from peersweep import virtual
+from peersweep.host.sysfs import nvidia_gpus
 from peersweep.virtual import spec
 
 MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How often a timed transfer runs. The defaults are nvbandwidth's, and p2pBandwidthLatencyTest's."""
+
+    warm_ups: int = 4
+    transfers: int = 16  # in a sample
+    samples: int = 3
+    pings: int = 100
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,7 @@ class Machine:
     notes: tuple[str, ...] = ()
     size: int = 256 * MIB
     timeout: float = 60.0
-    transfers: int = 16  # in one timed sample
+    timing: Timing = Timing()
     judged_size: int = 64 * MIB  # a smaller transfer measures latency rather than the link
 
 
@@ -44,7 +55,7 @@ def choose(name: str, wanted: int = 0) -> Machine:
         notes=(note,) if file.origin else (),
         size=16384,
         timeout=10.0,
-        transfers=1,
+        timing=Timing(warm_ups=0, transfers=1, samples=1, pings=1),
         judged_size=0,
     )
 
@@ -53,7 +64,4 @@ def shows_nvidia(root: Path = Path("/")) -> bool:
     """Any sign at all counts: sweeping a model on a host that has lost its GPUs would be a false pass."""
     traces = ("dev/nvidia*", "proc/driver/nvidia", "usr/bin/nvidia-smi", "usr/lib*/libcuda.so.1",
               "usr/lib/*/libcuda.so.1", "usr/lib/wsl/lib/libcuda.so.1")  # fmt: skip
-    return any(any(root.glob(trace)) for trace in traces) or any(
-        (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text()[:4] == "0x03"
-        for device in root.glob("sys/bus/pci/devices/*")
-    )
+    return any(any(root.glob(trace)) for trace in traces) or bool(nvidia_gpus(root / "sys"))

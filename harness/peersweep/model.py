@@ -34,7 +34,7 @@ class Options(Struct, frozen=True, kw_only=True):
     stacks: tuple[StackName, ...] = STACKS
     seed: int = 0
     repeat: int = 1
-    size: int = 16384  # bytes in one payload
+    size: int = 16384  # bytes in one payload; 0 until the run has seen how much memory is free
     timeout: float = 60.0
     deadline: float | None = None
     provoke: bool = True
@@ -42,6 +42,7 @@ class Options(Struct, frozen=True, kw_only=True):
     fail_fast: bool = False
     fail_on: Literal["fault", "limit"] = "fault"
     isolate: Literal["fault", "case"] = "fault"
+    budget: int = 300  # further cases for shrinking
     min_gbps: float | None = None  # stands in for the sibling links, which a replay does not measure
 
 
@@ -185,6 +186,7 @@ class Finding(Struct, kw_only=True):
     stacks: tuple[StackName, ...] = ()
     tries: int = 1
     failures: int = 1  # 1 of several tries: seen once, and never again
+    confirmed: bool = False  # it came back in a fresh process, or the driver itself reports it
     smallest: bool = True  # False where shrinking did not run, or ran out of budget
     details: list[str] = []  # further sentences on what was seen
     likely_causes: list[str] = []  # not tested

@@ -28,7 +28,7 @@ from peersweep.worker import Worker
 
 PR_SET_PDEATHSIG = 1
 WARM_UP = 300.0  # seconds; a first import from a network file system can take minutes
-LIBRARIES = ("pynvml", "peersweep.checks", "peersweep.stacks.cupy_stack", "peersweep.stacks.numba_stack")
+LIBRARIES = ("pynvml", "peersweep.runner", "peersweep.stacks.cupy_stack", "peersweep.stacks.numba_stack")
 
 
 class Template:
@@ -51,7 +51,7 @@ class Template:
             with theirs:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(int(self._machine.virtual))],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=2,
                     start_new_session=True,  # Ctrl-C is for the parent, which then ends its children in order
                     env=os.environ
@@ -101,8 +101,16 @@ class Template:
         except EOFError:
             raise ChildProcessError("the process that forks the workers has ended") from None
 
+    def interrupt(self) -> None:
+        """From any thread: give up warming."""
+        if not self._ready:
+            self._process.kill()
+
     def close(self) -> None:
-        self._process.kill()
+        if self._pipe.closed:
+            return
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that a worker had started
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(worker.GRACE)
         with self._lock:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 import traceback
@@ -12,7 +13,7 @@ from typing import IO, Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
-GRACE = 20.0  # seconds for a killed process to hand its contexts back: on hardware each takes a while
+GRACE = 10.0  # seconds for a killed process to hand its contexts back: on hardware each takes a while
 
 _parent: Connection | None = None
 
@@ -22,12 +23,13 @@ class Hung(Exception):
 
 
 class Died(Exception):
-    """The worker ended without an answer. `status` is negative for a signal."""
+    """The worker ended without an answer. A negative status is a signal."""
 
     def __init__(self, status: int | None, last_words: str) -> None:
         how = f"status {status}" if status is None or status >= 0 else signal.Signals(-status).name
         super().__init__(f"the process ended with {how}" + (f": {last_words}" if last_words else ""))
-        self.status = status
+        # An exit, or SIGKILL for lack of host memory, is no fault of a GPU's.
+        self.ours = status is None or status >= 0 or -status in (signal.SIGKILL, signal.SIGTERM)
 
 
 class Worker:
@@ -39,16 +41,19 @@ class Worker:
         self._pipe = pipe
         self._log = log
         self._reap = reap
+        self._killed = False
         self._lock = threading.Lock()
 
     def call(
         self, function: Callable[..., T], *args: Any, timeout: float, listen: Callable[[Any], None] = print
     ) -> T:
-        """Return or raise what `function(*args)` does over there. `listen` gets whatever it `tell`s."""
-        deadline = time.monotonic() + timeout
+        """Return or raise what `function(*args)` does over there. `listen` gets whatever it `tell`s.
+
+        The clock starts again at each word: a worker that is getting on has not hung, however slowly.
+        """
         try:
             self._pipe.send((function, args))
-            while self._pipe.poll(max(0, deadline - time.monotonic())):
+            while self._pipe.poll(timeout):
                 kind, value = self._pipe.recv()
                 if kind != "told":
                     break
@@ -56,7 +61,7 @@ class Worker:
             else:
                 raise Hung(f"no answer in {timeout:g} s")
         except (EOFError, ConnectionError):
-            self.end()
+            self.end(0 if self._killed else GRACE)
             self._log.seek(0)
             lines = self._log.read().decode(errors="replace").strip().splitlines()
             raise Died(self.status, lines[-1][:300] if lines else "") from None
@@ -66,7 +71,11 @@ class Worker:
         return result
 
     def kill(self) -> None:
-        with self._lock, suppress(ProcessLookupError):
+        """From any thread. One that waits in `call` returns at once, even if the process will not die."""
+        with self._lock, suppress(OSError):
+            self._killed = True
+            with socket.socket(fileno=os.dup(self._pipe.fileno())) as pipe:
+                pipe.shutdown(socket.SHUT_RD)
             if self.status is None:  # until it is reaped, no other process can have its pid
                 os.kill(self.pid, signal.SIGKILL)
 

@@ -1,0 +1,57 @@
+# make sweep GPUS=8 [MACHINE=real] [ARGS="--checks peer_mesh"]
+# CUDA=13 takes the CUDA 13 libraries. VENV= (empty) uses the interpreter at hand, and the CuPy that it has.
+CUDA ?= 12
+VENV ?= .venv$(filter-out 12,$(CUDA))
+PYTHON ?= python3
+
+RUN = PYTHONPATH="$(CURDIR)/harness:$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(VENV),"$(VENV)/bin/python",$(PYTHON))
+READY = $(if $(VENV),$(VENV)/.cu$(CUDA)-installed,at-hand)
+
+.PHONY: sweep suite test test-gpu test-install test-slurm lint bench bench-sweep detection setup at-hand
+
+sweep: $(READY)
+	@$(RUN) -m peersweep sweep $(if $(GPUS),--gpus "$(GPUS)") $(if $(MACHINE),--machine "$(MACHINE)") $(ARGS)
+
+suite: $(READY)
+	$(RUN) -m pytest -n auto harness/ $(if $(GPUS),--gpus "$(GPUS)") $(if $(MACHINE),--machine "$(MACHINE)") $(ARGS)
+
+test: $(READY)
+	$(RUN) -m pytest -n 3 --dist worksteal tests $(ARGS)
+
+test-gpu: $(READY)
+	$(RUN) -m peersweep sweep --machine real
+	$(RUN) -m pytest tests -m "gpu or hardware" --machine real $(ARGS)
+	$(RUN) -m pytest -n auto harness/ --machine real
+
+test-install: $(READY)
+	$(RUN) -m pytest tests/test_install.py -m slow $(ARGS)
+
+test-slurm: $(READY)
+	$(RUN) -m pytest tests/test_slurm.py -m slow $(ARGS)
+
+lint: $(READY)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(READY)
+	$(RUN) benchmarks/kernels.py $(ARGS)
+
+bench-sweep: $(READY)
+	$(RUN) benchmarks/sweep.py $(ARGS)
+
+detection: $(READY)
+	$(RUN) -m tests.detection $(or $(MACHINES),30) $(ARGS)
+
+setup: $(READY)
+
+$(VENV)/.cu$(CUDA)-installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "peersweep needs Python 3.11 or later: set PYTHON=")'
+	@test -z "$(filter-out $@,$(wildcard $(VENV)/.cu*-installed))" || { echo "$(VENV) is for another CUDA: remove it, or set VENV=" >&2; false; }
+	@echo "Setting up $(VENV) for CUDA $(CUDA)." >&2
+	@$(PYTHON) -m venv "$(VENV)" >&2
+	@"$(VENV)/bin/python" -m pip install --quiet --constraint constraints.txt --editable ".[cu$(CUDA),dev]" >&2
+	@touch "$@"
+
+at-hand:
+	@$(RUN) -c 'import peersweep.cli, peersweep.commands, xdist' 2>/dev/null || $(PYTHON) -m pip install --quiet --editable . >&2

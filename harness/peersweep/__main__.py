@@ -1,0 +1,3 @@
+from peersweep.cli import main
+
+main()

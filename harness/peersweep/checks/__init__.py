@@ -1,0 +1,51 @@
+"""The checks. Each module of this package that does not start with an underscore is one, as `CHECK`."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Literal
+
+from peersweep.model import STACKS, Gpus, StackName, Via
+from peersweep.rig import Rig
+from peersweep.trial import Trial
+
+Peers = Callable[[int, int], bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """`conduct` runs in the parent, and sends the work on GPUs to workers."""
+
+    conduct: Callable[[Trial], None]
+    kind: Literal["start", "pair", "group", "mistake"]
+    order: int  # the gentlest run first
+    stacks: tuple[StackName, ...] = STACKS
+    vias: tuple[Via, ...] = ()  # the kinds of transfer that can be run apart
+    control: bool = True  # a pair check that also runs on each GPU alone
+    timed: bool = False  # nothing else runs meanwhile
+    own_worker: bool = False  # which ends with the last count
+    intrusive: bool = False  # kept off GPUs on which another program computes
+    provokes: Callable[[Gpus, Peers], bool] = lambda gpus, can_peer: False  # an illegal access
+    least_gpus: int = 1
+
+
+def in_pair_worker(work: Callable[[Rig], None]) -> Callable[[Trial], None]:
+    return lambda trial: trial.call(trial.pair_worker(), work)
+
+
+def in_own_worker(work: Callable[[Rig], None]) -> Callable[[Trial], None]:
+    """For what may hold on to peer slots after its case."""
+    return lambda trial: trial.call(trial.worker(trial.case.check, trial.case.devices), work)
+
+
+@cache
+def all_checks() -> dict[str, Check]:
+    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    checks = {name: import_module(f"{__name__}.{name}").CHECK for name in names}
+    return dict(sorted(checks.items(), key=lambda item: item[1].order))
+
+
+def check_named(name: str) -> Check:
+    return all_checks()[name]

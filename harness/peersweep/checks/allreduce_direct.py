@@ -1,0 +1,22 @@
+"""A tree of in-place adds that read the peer. Like Caffe2's, it goes ahead where there is no peer access."""
+
+from itertools import chain
+
+from peersweep.checks import Check, Peers, in_pair_worker
+from peersweep.checks._allreduce import by_tree, tree
+from peersweep.model import Gpus
+from peersweep.rig import Rig
+
+
+def run(rig: Rig) -> None:
+    for pair in chain(*tree(rig.devices)):
+        if rig.can_peer(*pair):
+            rig.enable(*pair)
+    by_tree(rig, direct=True)
+
+
+def provokes(gpus: Gpus, can_peer: Peers) -> bool:
+    return not all(can_peer(*pair) for pair in chain(*tree(gpus)))
+
+
+CHECK = Check(conduct=in_pair_worker(run), kind="group", order=24, timed=True, provokes=provokes)

@@ -1,0 +1,38 @@
+"""The same sum by NCCL, through CuPy. NCCL falls back to the host where it must, so a pass proves no link."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import permutations
+
+from peersweep.checks import Check, in_own_worker
+from peersweep.checks._allreduce import Operands, measure, operands, wait_for
+from peersweep.host.libraries import nccl_install_line
+from peersweep.rig import Rig
+from peersweep.seen import Skip, Step
+
+
+def run(rig: Rig) -> None:
+    from peersweep.stacks import nccl  # imports CuPy, which the parent must not
+
+    if not nccl.available():
+        raise Skip(f"NCCL is not installed: {nccl_install_line()}")
+    for pair in permutations(rig.devices, 2) if rig.order.case.nccl_p2p else ():
+        if reason := rig.order.hanging.get(Step(pair, "copy")):
+            raise Skip(reason)
+
+    with nccl.communicators([rig.ordinal(gpu) for gpu in rig.devices]) as all_reduce:
+
+        def reduce(sums: Operands) -> None:
+            all_reduce([buffer.address for buffer in sums.values()], rig.count)
+            wait_for(rig, rig.devices)
+
+        def prepare(sums: Operands) -> Callable[[], None]:
+            return partial(reduce, sums)
+
+        reduce(operands(rig))  # NCCL connects on first use, which is no part of its speed
+        measure(rig, prepare)
+
+
+CHECK = Check(
+    conduct=in_own_worker(run), kind="group", order=22, stacks=("cupy",), timed=True, own_worker=True
+)

@@ -1,0 +1,12 @@
+"""The same tree by copy, then local add: it needs no peer access."""
+
+from peersweep.checks import Check, in_pair_worker
+from peersweep.checks._allreduce import by_tree
+from peersweep.rig import Rig
+
+
+def run(rig: Rig) -> None:
+    by_tree(rig, direct=False)
+
+
+CHECK = Check(conduct=in_pair_worker(run), kind="group", order=21, timed=True)

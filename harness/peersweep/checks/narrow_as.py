@@ -1,0 +1,44 @@
+"""Caffe2's SpatialNarrowAs and its gradient, by a kernel that reads the peer and by one that writes to it."""
+
+import peersweep_kernels as kernels
+from peersweep.checks import Check, in_pair_worker
+from peersweep.model import Via
+from peersweep.rig import Rig
+from peersweep.seen import Step
+from peersweep_kernels import Dtype, Window
+
+WIDTH = 100
+
+
+def run(rig: Rig) -> None:
+    rig.enable(*rig.pair)
+    rows = rig.count // WIDTH
+    height = min(42, max(1, rows // 4))
+    shape = 2, max(1, rows // (2 * height)), height, WIDTH
+    kept = max(1, height * 5 // 6)
+    odd_rows, aligned_rows = Window.of(shape, (*shape[:2], kept, 87)), Window.of(shape, (2, kept, 96))
+    variants: list[tuple[Window, Dtype, bool]] = [
+        (odd_rows, "float32", False),
+        (aligned_rows, "int32", False),
+        (odd_rows, "int32", True),
+    ]
+    for via in rig.vias("read", "write"):
+        for variant in variants:
+            if not narrow(rig, via, *variant):
+                break
+
+
+def narrow(rig: Rig, via: Via, window: Window, dtype: Dtype, gradient: bool) -> bool:
+    a, b = rig.pair
+    source_gpu, target_gpu = (b, a) if via == "read" else (a, b)
+    counts = (window.count, window.source_count) if gradient else (window.source_count, window.count)
+    source = rig.filled(source_gpu, "source", counts[0], dtype)
+    target = rig.poisoned(target_gpu, "target", counts[1]).holding(source)
+    kernel = kernels.narrow_as_gradient if gradient else kernels.narrow_as
+    with rig.step(a, b, via):
+        rig.stack.launch(kernel(target.address, source.address, window))
+    compare = kernels.compare_window(target.base, target.address, window, source.seed, dtype, gradient)
+    return rig.verify(target, Step((a, b), via), compare)
+
+
+CHECK = Check(conduct=in_pair_worker(run), kind="pair", order=11, vias=("read", "write"))

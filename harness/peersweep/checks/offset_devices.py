@@ -1,0 +1,32 @@
+"""On the upper half of the GPUs, take a position in the list for a device ordinal. Then both cures."""
+
+from dataclasses import replace
+
+import peersweep_kernels as kernels
+from peersweep.checks import Check
+from peersweep.model import Gpus
+from peersweep.rig import Rig
+from peersweep.trial import Trial
+
+
+def conduct(trial: Trial) -> None:
+    gpus = trial.case.devices
+    upper = gpus[len(gpus) // 2 :]
+    with trial.mistake("illegal_access"):
+        trial.call(trial.throwaway(touching=(gpus[0], upper[0])), work, upper, True)
+    trial.call(trial.throwaway(touching=upper, visible=upper), work, upper, True)
+    trial.call(trial.throwaway(touching=upper), work, upper, False)
+
+
+def work(rig: Rig, gpus: Gpus, by_position: bool) -> None:
+    for position, gpu in enumerate(gpus):
+        owner = rig.visible[position] if by_position else gpu
+        buffer = replace(rig.poisoned(owner, "target", rig.count), seed=rig.fresh_seed())
+        rig.use(gpu)
+        rig.stack.launch(kernels.fill(buffer.address, buffer.count, buffer.seed, buffer.dtype))
+        rig.stack.synchronize()
+        if owner == gpu:
+            rig.verify(buffer)
+
+
+CHECK = Check(conduct=conduct, kind="mistake", order=31, least_gpus=2, provokes=lambda gpus, can_peer: True)

@@ -1,0 +1,22 @@
+"""The copy engine, staged through the host and then direct. The first proves nothing about the second."""
+
+from functools import partial
+
+from peersweep.checks import Check, in_pair_worker
+from peersweep.rig import Rig
+from peersweep.seen import Step
+
+
+def run(rig: Rig) -> None:
+    a, b = rig.pair
+    for via in rig.vias("copy") if a == b else rig.vias("staged", "copy"):
+        if via == "copy":
+            if not rig.can_peer(a, b) and not rig.order.case.via:
+                return
+            rig.enable(a, b)
+        source = rig.filled(a, "source", rig.count)
+        target = rig.poisoned(b, "target", rig.count).holding(source)
+        rig.transfer(Step((a, b), via), partial(rig.copy, target, source), target)
+
+
+CHECK = Check(conduct=in_pair_worker(run), kind="pair", order=13, vias=("staged", "copy"))

@@ -1,0 +1,24 @@
+"""Enable every capable pair in row order, as frameworks do at start-up; hold them all; read across each."""
+
+from functools import partial
+from itertools import permutations
+
+from peersweep.checks import Check, in_own_worker
+from peersweep.rig import Rig
+from peersweep.seen import Step
+
+MOST_WORDS = 1 << 20  # there are N cubed of these reads in a sweep, and the pair checks move the bulk
+
+
+def run(rig: Rig) -> None:
+    pairs = [pair for pair in permutations(rig.devices, 2) if rig.can_peer(*pair)]
+    for pair in pairs:
+        rig.enable(*pair)
+    count = min(rig.count, MOST_WORDS)
+    sources = {gpu: rig.filled(gpu, "source", count) for gpu in rig.devices}
+    for a, b in pairs or [(gpu, gpu) for gpu in rig.devices]:
+        target = rig.poisoned(a, "target", count).holding(sources[b])
+        rig.transfer(Step((a, b), "read"), partial(rig.copy_by_kernel, target, sources[b]), target)
+
+
+CHECK = Check(conduct=in_own_worker(run), kind="group", order=23, own_worker=True, intrusive=True)

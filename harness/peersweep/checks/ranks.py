@@ -1,0 +1,29 @@
+"""One process a GPU, all alive at once, each on the ordinal of its rank. Then one rank too many."""
+
+from peersweep.checks import Check
+from peersweep.model import Symptom
+from peersweep.rig import Rig
+from peersweep.trial import Trial
+
+
+def conduct(trial: Trial) -> None:
+    ranks = {gpu: trial.rank(gpu) for gpu in trial.case.devices}
+    for gpu, rank in ranks.items():
+        trial.call(rank, work_alone, gpu)
+    if trial.case.extra_rank:
+        with trial.mistake("invalid_ordinal"):
+            trial.call(trial.throwaway(touching=()), select, len(ranks))
+
+
+def work_alone(rig: Rig, gpu: int) -> None:
+    rig.verify(rig.filled(gpu, "source", rig.count))
+    if strays := set(rig.contexts()) - {gpu}:
+        detail = f"the process that selected GPU {gpu} has a context on GPU {min(strays)} too"
+        rig.seen.blame(Symptom("stray_context", detail))
+
+
+def select(rig: Rig, rank: int) -> None:
+    rig.stack.use(rank)
+
+
+CHECK = Check(conduct=conduct, kind="group", order=20)

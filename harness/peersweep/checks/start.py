@@ -1,0 +1,17 @@
+"""Before all else, on each GPU: can a process get a context, its kernels and some memory?"""
+
+from peersweep.checks import Check
+from peersweep.rig import Rig
+from peersweep.trial import Trial
+
+
+def allocate(rig: Rig) -> None:
+    rig.poisoned(rig.devices[0], "source", rig.count)
+    rig.poisoned(rig.devices[0], "target", rig.count)
+
+
+def conduct(trial: Trial) -> None:
+    trial.call(trial.rank(trial.case.devices[0]), allocate)
+
+
+CHECK = Check(conduct=conduct, kind="start", order=0)

@@ -1,0 +1,46 @@
+"""Use CUDA before selecting the GPU, and launch from a thread that never selected it. Then do it right."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import peersweep_kernels as kernels
+from peersweep.checks import Check
+from peersweep.model import Symptom
+from peersweep.rig import Rig
+from peersweep.trial import Trial
+
+UNMAPPED = 1 << 32  # a small overrun lands in mapped memory; CUDA allocates nowhere near here
+
+
+def conduct(trial: Trial) -> None:
+    gpu = trial.case.devices[-1]
+    with trial.mistake("stray_context", "illegal_access"):
+        trial.call(trial.throwaway(touching=trial.case.devices), work, gpu, False)
+    trial.call(trial.throwaway(touching=(gpu,)), work, gpu, True)
+
+
+def work(rig: Rig, gpu: int, select_first: bool) -> None:
+    if select_first:
+        rig.use(gpu)
+    rig.stack.free(rig.stack.allocate(256))  # what a framework's set_mode_gpu() comes to
+    total = rig.filled(gpu, "target", rig.count)
+    addend = rig.filled(gpu, "source", rig.count, seed=total.seed + 1)
+    if strays := set(rig.contexts()) - {gpu}:
+        detail = f"using CUDA before selecting GPU {gpu} left a context on GPU {min(strays)}"
+        rig.seen.blame(Symptom("stray_context", detail))
+    # Where the GPU is ordinal 0 a new thread is on the right one already, so only a bad pointer is left.
+    source = addend.address if select_first or rig.ordinal(gpu) else UNMAPPED
+
+    def in_new_thread() -> None:
+        if select_first:
+            rig.use(gpu)
+        rig.stack.launch(kernels.add(total.address, source, total.count, total.dtype))
+        rig.stack.synchronize()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(in_new_thread).result()
+    if select_first:
+        rig.verify(replace(total, terms=2))
+
+
+CHECK = Check(conduct=conduct, kind="mistake", order=30, provokes=lambda gpus, can_peer: True)

@@ -1,0 +1,81 @@
+"""Facts about the host, set beside the finding that they bear on. None was tested, so each is only likely."""
+
+from collections.abc import Callable, Iterator
+
+from peersweep.diagnosis.cures import PEER_SLOTS
+from peersweep.diagnosis.wording import listed, named
+from peersweep.model import Finding, Gpu, Report
+
+DATA_PATH = ("wrong_data", "hang", "illegal_access", "crash", "slow", "link_error")
+
+
+def attach(finding: Finding, report: Report) -> None:
+    gpus = [gpu for gpu in report.gpus if gpu.index in finding.devices and not gpu.lost]
+    for likely, fact in _facts(finding, gpus, report):
+        (finding.likely_causes if likely else finding.evidence).append(fact)
+
+
+def _facts(finding: Finding, gpus: list[Gpu], report: Report) -> Iterator[tuple[bool, str]]:
+    def where(test: Callable[[Gpu], object]) -> str:
+        found = [gpu.index for gpu in gpus if test(gpu)]
+        return named(found) if found else ""
+
+    links = [
+        link for link in report.links if link.pair in finding.pairs and set(link.pair) <= set(finding.devices)
+    ]
+    over_pcie = any(not link.nvlinks for link in links)
+    if finding.error == "too_many_peers":
+        peers = {link.pair for link in report.links if link.peer}
+        ends = finding.pairs[0] if finding.pairs else finding.devices
+        if all(sum((a, b) in peers for b in finding.devices) <= PEER_SLOTS for a in ends):
+            yield True, "another program probably holds peer slots: this came before a GPU's ninth peer"
+        else:
+            yield False, f"without NVSwitch a GPU has {PEER_SLOTS} peer slots, shared by every program"
+    if finding.verdict == "limit" and finding.error != "too_many_peers" and links:
+        yield False, f"the path between the two is {links[0].label}"
+    if finding.verdict == "fault" and finding.error in DATA_PATH:
+        if over_pcie:
+            for mode in sorted({gpu.iommu for gpu in gpus}):
+                on = named([gpu.index for gpu in gpus if gpu.iommu == mode])
+                translates = mode == "translated"
+                yield (
+                    translates,
+                    f"the IOMMU translates DMA for {on}" if translates else f"IOMMU {mode} for {on}",
+                )
+            if on := where(lambda gpu: gpu.acs == "on"):
+                yield True, f"ACS sends the peer traffic of {on} through the root complex"
+            else:
+                yield (
+                    False,
+                    "ACS unknown (reading it takes root)"
+                    if where(lambda gpu: gpu.acs == "unknown")
+                    else "ACS off",
+                )
+        elif links:
+            yield False, f"the link is {links[0].label}"
+        for gpu in gpus:
+            if gpu.ecc_uncorrected or gpu.ecc_corrected:
+                counts = f"{gpu.ecc_uncorrected or 0} uncorrected and {gpu.ecc_corrected or 0} corrected"
+                yield bool(gpu.ecc_uncorrected), f"GPU {gpu.index} has counted {counts} ECC errors"
+            if (narrow := narrowed(gpu)) and (over_pcie or not links):
+                yield finding.error == "slow", narrow
+            if codes := sorted({xid.code for xid in report.xids if xid.gpu == gpu.index and not xid.ours}):
+                yield False, f"GPU {gpu.index} logged Xid {listed(codes)} during the run"
+    if finding.error in ("too_many_peers", "gpu_busy", "out_of_memory", "slow", "hang"):
+        if on := where(lambda gpu: gpu.compute_programs):
+            yield False, f"another program computes on {on}"
+        if on := where(lambda gpu: gpu.graphics_programs):
+            yield False, f"a graphics program runs on {on}"
+    for gpu in gpus if finding.error == "gpu_busy" else ():
+        if gpu.compute_mode in ("exclusive", "prohibited"):
+            yield True, f"the compute mode of GPU {gpu.index} is {gpu.compute_mode}"
+    if on := where(lambda gpu: gpu.mig):
+        yield finding.verdict == "limit", f"MIG is on for {on}, which rules out peer access"
+
+
+def narrowed(gpu: Gpu) -> str | None:
+    if gpu.pcie_width and gpu.pcie_width_under_load and gpu.pcie_width_under_load < gpu.pcie_width:
+        generation = f" Gen{gpu.pcie_generation}" if gpu.pcie_generation else ""
+        lanes = f"x{gpu.pcie_width_under_load} of x{gpu.pcie_width}"
+        return f"the PCIe{generation} link of {gpu.label} runs at {lanes} under load"
+    return None

@@ -1,0 +1,49 @@
+"""How the search asks questions: further cases, within a budget, with retries before a pass is believed."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from peersweep.model import Case, Gpus, Outcome
+
+
+class Lab(Protocol):
+    def __call__(self, cases: Sequence[Case], tries: int, *, until_failure: bool, hangs: bool) -> Outcome:
+        """Run the cases, up to `tries` times each, in fresh processes that see only their GPUs.
+
+        Returns the first that does not pass, or the last. With `hangs`, a hang is expected, and a shorter
+        wait will do. Raises `OutOfBudget` where it may run no more.
+        """
+
+
+class OutOfBudget(Exception):
+    """Its text, if any, tells the reader why."""
+
+
+def no_lab(cases: Sequence[Case], tries: int, *, until_failure: bool, hangs: bool) -> Outcome:
+    raise OutOfBudget
+
+
+def within(budget: int, lab: Lab) -> Lab:
+    left = iter(range(budget))
+
+    def limited(cases: Sequence[Case], tries: int, *, until_failure: bool, hangs: bool) -> Outcome:
+        if next(left, None) is None:
+            raise OutOfBudget(f"Shrinking ran out of its budget of {budget} cases (--budget)")
+        return lab(cases, tries, until_failure=until_failure, hangs=hangs)
+
+    return limited
+
+
+def gpus_of(case: Case) -> Gpus:
+    return tuple(sorted(case.devices + case.with_gpus))
+
+
+def smallness(case: Case) -> tuple[int, Gpus, Gpus]:
+    """The one definition of "smaller": fewer GPUs, then first in sorted order."""
+    return len(gpus_of(case)), gpus_of(case), case.devices
+
+
+def moved(case: Case, devices: Gpus, company: Gpus) -> Case:
+    return replace(case, devices=devices, with_gpus=tuple(gpu for gpu in company if gpu not in devices))

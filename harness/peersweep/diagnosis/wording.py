@@ -1,0 +1,141 @@
+"""A cause in words, and the command that shows it again."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from peersweep.diagnosis.causes import Cause
+from peersweep.errors import ErrorName
+from peersweep.model import Case, Gpu, Gpus, Options, Via
+
+STACK_NAMES = {"cupy": "CuPy", "numba": "Numba"}
+TRANSFERS: dict[Via, str] = {
+    "read": "kernel reads",
+    "write": "kernel writes",
+    "copy": "copies",
+    "staged": "staged copies",
+    "ipc": "IPC",
+}
+DOING: dict[Via | None, str] = {
+    "read": "reading from",
+    "write": "writing to",
+    "copy": "copying to",
+    "staged": "copying, through the host, to",
+    "ipc": "using memory shared by",
+    None: "working with",
+}
+WRONG: dict[Via | None, str] = {"read": "reads wrong data from", "write": "writes wrong data to"}
+SUFFERS: dict[ErrorName, str] = {
+    "wrong_data": "gets wrong data",
+    "hang": "hangs",
+    "crash": "crashes its process",
+    "slow": "is slow",
+    "illegal_access": "hits an illegal access",
+    "peer_unsupported": "is refused peer access",
+}
+
+
+def listed(words: Sequence[object]) -> str:
+    *rest, last = map(str, words)
+    return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def named(gpus: Sequence[int]) -> str:
+    return f"GPU{'s' * (len(gpus) > 1)} {listed(gpus)}"
+
+
+def summary(cause: Cause, gpus: Mapping[int, Gpu]) -> str:
+    witness, symptom = cause.witness, cause.symptom
+    code = f" (error {symptom.code})" if symptom.code and symptom.code > 0 else ""
+    site = cause.site or symptom.pair or ()
+    a, b = (gpus[site[0]].label, gpus[site[-1]].label) if site else ("", "")
+    suffers = SUFFERS.get(cause.error, "fails")
+    if witness.extra_rank and cause.error == "invalid_ordinal":
+        return f"Rank {len(witness.devices)} has no GPU{code}: {symptom.detail}."
+    if cause.verdict == "error":
+        where = named(witness.devices)
+        if cause.error == "slow":
+            return f"{witness.check} on {where} is slow, but other programs may be using the link."
+        return f"No answer from {witness.check} on {where}: {symptom.detail}{code}."
+    if cause.error == "too_many_peers":
+        who = f"{a} cannot map {b}" if a != b else f"{witness.check} cannot start"
+        return f"With {len(witness.devices)} GPUs in use, {who}: no peer slot is left{code}."
+    if cause.verdict == "limit":
+        result = "" if cause.error == "peer_unsupported" else f", so a direct AllReduce {suffers}"
+        return f"{a} has no peer access to {b}{result}{code}."
+    if not site:
+        return f"{witness.check} {suffers} on {named(witness.devices)}{code}."
+    if a == b:
+        return f"{a} {suffers} even when it works alone{code}."
+    does = (cause.error == "wrong_data" and WRONG.get(symptom.via)) or f"{suffers} when {DOING[symptom.via]}"
+    promise = (
+        ""
+        if cause.error == "slow" or symptom.via == "staged"
+        else ", although the driver says the pair can peer"
+    )
+    return f"{a} {does} {b}{code}{promise}."
+
+
+def details(cause: Cause, right_pairs: set[Gpus]) -> Iterator[str]:
+    """`right_pairs` are those whose every case passed."""
+    if cause.verdict == "fault" and not cause.witness.extra_rank:
+        stacks = listed([f"on {STACK_NAMES[stack]}" for stack in sorted(cause.stacks) if cause.stacks[stack]])
+        seen = cause.symptom.detail[:1].upper() + cause.symptom.detail[1:].rstrip(".")
+        yield f"{seen}, in {cause.failures} of {cause.tries} tries, {stacks}."
+        if cause.failures == 1 < cause.tries:
+            yield "It was seen once, and did not come back."
+        yield from _what_else(cause, right_pairs)
+    elif cause.verdict == "error" and cause.error == "slow":
+        yield f"{cause.symptom.detail}."
+    if len(cause.pairs) > 1:
+        shown = ", ".join(f"{a}→{b}" for a, b in cause.pairs[:8]) + (", …" if len(cause.pairs) > 8 else "")
+        yield f"{len(cause.pairs)} ordered pairs {'fail' if cause.verdict == 'fault' else 'are'} alike: {shown}."
+    if cause.cut_short:
+        yield f"{cause.cut_short}, so this may not be the smallest case."
+
+
+def _what_else(cause: Cause, right_pairs: set[Gpus]) -> Iterator[str]:
+    if cause.company and cause.witness.with_gpus:
+        yield f"It shows only in a process that also uses {named(cause.witness.with_gpus)}."
+    if spared := [STACK_NAMES[stack] for stack, shows in cause.stacks.items() if not shows]:
+        yield f"It does not show on {listed(spared)}, which points at the library rather than the machine."
+    wrong, right = (
+        [TRANSFERS[via] for via in TRANSFERS if cause.vias.get(via) is shows] for shows in (True, False)
+    )
+    rights = [listed(right)] if right else []
+    if len(cause.site) == 2 and cause.site[::-1] in right_pairs:
+        rights.append("the other direction")
+    if cause.right_alone:
+        rights.append("each GPU alone")
+    if wrong:
+        yield f"Fails: {listed(wrong)}." + (f" Right: {'; '.join(rights)}." if rights else "")
+
+
+def replay(case: Case, options: Options, *flags: str) -> str:
+    words = ["peersweep", "run", case.check, "--devices", _commas(case.devices)]
+    words += ["--with-gpus", _commas(case.with_gpus)] if case.with_gpus else []
+    words += ["--via", case.via] if case.via else []
+    words += ["--gpus", str(options.gpus)] if case.extra_rank and options.gpus else []
+    words += ["--stack", case.stack, "--machine", options.machine, "--size", str(options.size)]
+    words += ["--seed", str(options.seed), *flags, *(["--share"] if options.share else [])]
+    return shlex.join(words)
+
+
+def replay_start(devices: Gpus, options: Options) -> str:
+    """What is wrong before any case runs shows in the shortest of sweeps."""
+    words = ["peersweep", "sweep", *(["--devices", _commas(devices)] if devices else [])]
+    words += ["--checks", "peer_copy", "--machine", options.machine]
+    words += ["--stack", options.stacks[0]] if len(options.stacks) == 1 else []
+    return shlex.join(words + (["--size", str(options.size)] if options.size else []))
+
+
+def selecting(gpus: Gpus, installed: list[Gpu]) -> str:
+    """Numbers where they are safe to paste. A lost GPU, MIG or an odd order shifts them, but no UUID."""
+    in_order = [gpu.bus_id for gpu in installed] == sorted(gpu.bus_id for gpu in installed)
+    plain = all(gpu.index == n and not gpu.lost and not gpu.mig for n, gpu in enumerate(installed))
+    if in_order and plain:
+        return f"CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={_commas(gpus)}"
+    return "CUDA_VISIBLE_DEVICES=" + ",".join(gpu.uuid for gpu in installed if gpu.index in gpus)
+
+
+def _commas(gpus: Gpus) -> str:
+    return ",".join(map(str, gpus))

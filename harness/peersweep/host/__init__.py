@@ -1,0 +1,1 @@
+"""What the host has, read without root and without changing anything."""

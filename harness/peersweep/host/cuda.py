@@ -1,0 +1,67 @@
+"""Which GPUs CUDA itself shows this process. It runs in a worker, and creates no context."""
+
+import ctypes
+from itertools import permutations
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from peersweep.errors import CudaError
+from peersweep.host.sysfs import bus_id
+from peersweep.model import Gpu
+
+NO_DEVICE = 100
+
+
+class View(NamedTuple):
+    version: int = 0  # the newest CUDA that the driver supports: 12090 is 12.9
+    gpus: tuple[Gpu, ...] = ()  # indexed by ordinal
+    peers: frozenset[tuple[str, str]] = frozenset()  # by bus id
+
+
+def view() -> View:
+    """Raises OSError where there is no driver library."""
+    ctypes.CDLL("libcuda.so.1")
+    from cuda.bindings import driver
+
+    def call(function: Any, *args: Any) -> Any:
+        status, *values = function(*args)
+        if status:
+            raise CudaError(int(status), status.name)
+        return values[0] if values else None
+
+    def text(function: Any, device: Any) -> str:
+        return str(call(function, 256, device).partition(b"\0")[0].decode())
+
+    def describe(ordinal: int, device: Any) -> Gpu:
+        attributes = driver.CUdevice_attribute
+        major = call(
+            driver.cuDeviceGetAttribute, attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
+        )
+        minor = call(
+            driver.cuDeviceGetAttribute, attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
+        )
+        # Before CUDA 13 only the second version gives a MIG instance's own UUID.
+        uuid = call(getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid), device)
+        return Gpu(
+            index=ordinal,
+            uuid=f"GPU-{UUID(bytes=uuid.bytes)}",
+            name=text(driver.cuDeviceGetName, device),
+            bus_id=bus_id(text(driver.cuDeviceGetPCIBusId, device)),
+            compute_capability=(major, minor),
+        )
+
+    version = call(driver.cuDriverGetVersion)
+    try:
+        call(driver.cuInit, 0)
+    except CudaError as error:
+        if error.code == NO_DEVICE:
+            return View(version)
+        raise
+    devices = [call(driver.cuDeviceGet, ordinal) for ordinal in range(call(driver.cuDeviceGetCount))]
+    gpus = tuple(describe(*numbered) for numbered in enumerate(devices))
+    peers = frozenset(
+        (a.bus_id, b.bus_id)
+        for a, b in permutations(gpus, 2)
+        if call(driver.cuDeviceCanAccessPeer, devices[a.index], devices[b.index])
+    )
+    return View(version, gpus, peers)

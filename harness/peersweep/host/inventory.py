@@ -1,0 +1,124 @@
+"""The GPUs that the caller was granted: NVML's facts, joined by bus id to what CUDA shows."""
+
+import os
+import re
+import threading
+from collections.abc import Callable
+from itertools import permutations
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from peersweep.errors import CudaError
+from peersweep.host import cuda, libraries, nvml, sysfs
+from peersweep.machine import Machine
+from peersweep.model import Gpu, Link
+from peersweep.pool import Pool
+from peersweep.worker import Died, Hung
+
+T = TypeVar("T")
+
+DRIVER_START = 10.0  # seconds at the least, whatever --timeout says: an idle driver wakes each GPU in turn
+
+
+class Inventory:
+    def __init__(self, pool: Pool, machine: Machine, timeout: float) -> None:
+        self.host = libraries.describe_host()
+        self.nvml_failure: Exception | None = None
+        self.cuda_failure: Exception | None = None
+        self.setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._pool = pool
+        self._timeout = max(timeout, DRIVER_START)
+        self._lock = threading.Lock()
+        self._nvml = pool.fork()
+
+        survey = self.ask(nvml.survey) or nvml.Survey(None, [], [])
+        view = self._view({})
+        self.cuda_version = view.version
+        self.on_the_bus = len(sysfs.nvidia_gpus(machine.sysfs))
+        self.installed = survey.gpus or _by_bus(view.gpus)
+        self.granted = _granted(self.installed, view.gpus, self.setting)
+        self.host.driver, self.host.installed = survey.driver, len(self.installed)
+        self.host.cuda = f"{view.version // 1000}.{view.version % 1000 // 10}" if view.version else None
+
+        shown = {gpu.bus_id: gpu for gpu in reversed(view.gpus)}
+        for gpu in self.granted:
+            gpu.iommu, gpu.acs = sysfs.iommu(machine.sysfs, gpu.bus_id), sysfs.acs(machine.sysfs, gpu.bus_id)
+            if gpu.mig and gpu.bus_id in shown:
+                gpu.uuid = shown[gpu.bus_id].uuid.replace("GPU-", "MIG-")
+            elif not (gpu.lost or gpu.bus_id in shown or self.cuda_failure):
+                # An entry that CUDA cannot resolve hides all that follow it, so ask for this one alone.
+                gpu.lost = not self._view({"CUDA_VISIBLE_DEVICES": gpu.uuid}).gpus
+
+        claimed = {link.pair: link for link in survey.links}
+        self.links = []
+        for a, b in permutations([gpu for gpu in self.granted if not gpu.lost], 2):
+            link = claimed.get((a.index, b.index)) or Link(pair=(a.index, b.index), peer=False)
+            if a.bus_id in shown and b.bus_id in shown:  # programs go by CUDA's answer, where the two differ
+                link = replace(link, peer=(a.bus_id, b.bus_id) in view.peers)
+            self.links.append(link)
+
+    def ask(self, query: Callable[..., T], *args: Any) -> T | None:
+        """Put a question to NVML. None once it has failed: it is not waited for twice."""
+        with self._lock:
+            if self.nvml_failure is None:
+                try:
+                    return self._nvml.call(query, *args, timeout=self._timeout)
+                except (nvml.NvmlError, Hung, Died) as failure:
+                    self._pool.check()
+                    self.nvml_failure = failure
+                    self._pool.end(self._nvml)
+        return None
+
+    def read_usage(self) -> None:
+        """Other programs, and the memory they leave. Call it while no worker has a context."""
+        for gpu in self.installed:
+            for name, value in ({} if gpu.lost else self.ask(nvml.usage, gpu.index) or {}).items():
+                setattr(gpu, name, value)
+
+    def _view(self, environment: dict[str, str]) -> cuda.View:
+        worker = self._pool.fork(environment)
+        try:
+            return worker.call(cuda.view, timeout=self._timeout)
+        except (CudaError, OSError, Hung, Died) as failure:
+            self._pool.check()
+            self.cuda_failure = failure
+            return cuda.View()
+        finally:
+            self._pool.end(worker)
+
+
+def _by_bus(gpus: tuple[Gpu, ...]) -> list[Gpu]:
+    """Without NVML, the order that nvidia-smi would use."""
+    return [replace(gpu, index=index) for index, gpu in enumerate(sorted(gpus, key=lambda gpu: gpu.bus_id))]
+
+
+def _granted(installed: list[Gpu], shown: tuple[Gpu, ...], setting: str | None) -> list[Gpu]:
+    """CUDA knows best what CUDA_VISIBLE_DEVICES means. It is read here only for what CUDA leaves out."""
+    seen = [gpu for gpu in installed if gpu.bus_id in {other.bus_id for other in shown}]
+    if seen and any(
+        gpu.mig for gpu in installed
+    ):  # CUDA shows one MIG instance, and hides the rest by design
+        return seen
+    named = installed if setting is None else _named(installed, setting)
+    return seen if len(seen) >= len(named) and not any(gpu.lost for gpu in named) else named
+
+
+def _named(installed: list[Gpu], setting: str) -> list[Gpu]:
+    """The list ends at its first invalid entry, and a GPU named twice empties it."""
+    named: list[Gpu] = []
+    entries = [entry.strip() for entry in setting.split(",")]
+    for entry in entries:
+        if entries[0].startswith("GPU-"):
+            found = [gpu for gpu in installed if entry.startswith("GPU-") and gpu.uuid.startswith(entry)]
+            # A lost GPU no longer tells its UUID.
+            found = found or [gpu for gpu in installed if gpu.lost and entry and gpu not in named][:1]
+        else:
+            number = re.match(r"\d{1,9}", entry)
+            found = [gpu for gpu in installed if number and gpu.index == int(number[0])]
+        if len(found) != 1:
+            break
+        if found[0] in named:
+            return []
+        named += found
+    return sorted(named, key=lambda gpu: gpu.index)

@@ -1,0 +1,55 @@
+"""The GPU libraries that are installed, found without importing them."""
+
+import os
+import platform
+import shlex
+import sys
+from contextlib import suppress
+from importlib import metadata
+
+from peersweep.errors import UsageError
+from peersweep.model import Host, StackName
+
+DISTRIBUTIONS = (
+    "cupy", "cupy-cuda12x", "cupy-cuda13x", "numba", "numba-cuda", "cuda-bindings", "numpy",
+    "nvidia-nccl-cu12", "nvidia-nccl-cu13", "nvidia-ml-py",
+)  # fmt: skip
+OLDEST_GPU = {12: (5, 0), 13: (7, 5)}  # the compute capability for which each toolkit still compiles
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for name in DISTRIBUTIONS:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def toolkit() -> int:
+    return int(versions().get("cuda-bindings", "12").partition(".")[0])
+
+
+def install_line(extra: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", f"peersweep[{extra}]"])
+
+
+def nccl_install_line() -> str:
+    return f"pip install nvidia-nccl-cu{toolkit()}"
+
+
+def require(stacks: tuple[StackName, ...]) -> None:
+    have = versions()
+    needed = [*("numba-cuda" if stack == "numba" else stack for stack in stacks), "cuda-bindings"]
+    if missing := [name for name in needed if not any(other.startswith(name) for other in have)]:
+        extra = "cu13" if "cupy-cuda13x" in have else f"cu{toolkit()}"
+        raise UsageError(f"this needs {' and '.join(missing)}: {install_line(extra)}")
+
+
+def describe_host() -> Host:
+    return Host(
+        system=f"{platform.platform()}, Python {platform.python_version()}",
+        libraries=versions(),
+        environment={
+            name: os.environ[name] for name in sorted(os.environ) if name.startswith(("CUDA_", "NCCL_"))
+        },
+    )

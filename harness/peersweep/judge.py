@@ -1,0 +1,160 @@
+"""From what was seen to verdicts and onsets. Pure: it needs no GPU, and serves the sweep and pytest alike."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import asdict, replace
+
+from peersweep.model import GROUP_CHECKS, Case, Onset, Outcome, Pair, Report, StackName, Symptom, Verdict
+from peersweep.seen import Seen
+
+SEVERITY: tuple[Verdict, ...] = ("skip", "pass", "reproduced", "limit", "error", "fault")
+
+NO_ANSWER = ("gpu_busy", "out_of_memory", "driver_mismatch")
+# NCCL's own, and CUDA's invalid value, invalid handle, not permitted and not supported: a call was refused,
+# which says more about the caller or the container than about the link.
+REFUSALS = (None, -1, 1, 400, 800, 801)
+
+
+@dataclass
+class Judge:
+    asked_for: int | None = None  # set where --gpus asked for more than there are
+    switched: frozenset[int] = frozenset()  # GPUs of an NVSwitch machine, which promises that all can peer
+    floors: dict[tuple[StackName, Pair, str], "Floor"] = field(default_factory=dict)
+
+    def __call__(self, case: Case, seen: Seen, seconds: float) -> Outcome:
+        outcome = Outcome(
+            **asdict(case),
+            verdict="pass",
+            error=None,
+            seconds=round(seconds, 4),
+            right=tuple(via for via in seen.right if all(s.via != via for s in seen.symptoms)),
+            verified_bytes=seen.verified_bytes,
+            gbps=seen.gbps,
+            latency_us=seen.latency_us,
+        )
+        if seen.symptoms:
+            verdicts = [self._weigh(symptom, seen) for symptom in seen.symptoms]
+            verdict = worst(verdicts)
+            return failed(
+                outcome, verdict, [s for s, v in zip(seen.symptoms, verdicts, strict=True) if v == verdict]
+            )
+        if seen.skipped:
+            return replace(outcome, verdict="skip", detail=seen.skipped)
+        if seen.shown and case.extra_rank and self.asked_for:
+            detail = (
+                f"asked for {self.asked_for}, {len(case.devices)} visible: "
+                "check the launcher or the allocation first"
+            )
+            return failed(outcome, "fault", [replace(seen.shown[0], detail=detail)])
+        if seen.shown:
+            shown = failed(outcome, "reproduced", seen.shown[::-1])
+            return replace(shown, pair=None, detail="; ".join(symptom.detail for symptom in seen.shown))
+        return self.paced(outcome)
+
+    def paced(self, outcome: Outcome) -> Outcome:
+        """The outcome, or its failure where a transfer ran under its floor."""
+        pair = outcome.devices[0], outcome.devices[-1]
+        slow = [
+            (floor, Symptom("slow", f"{gbps:.3g} GB/s by {via}, {floor.reason}", None, pair, via))
+            for via in ("copy", "read", "write")
+            if (floor := self.floors.get((outcome.stack, pair, via)))
+            and (gbps := outcome.gbps.get(via, floor.gbps)) < floor.gbps
+        ]
+        if not slow or outcome.verdict != "pass":
+            return outcome
+        return failed(outcome, "error" if slow[0][0].shared else "fault", [symptom for _, symptom in slow])
+
+    def _weigh(self, symptom: Symptom, seen: Seen) -> Verdict:
+        if symptom.error in NO_ANSWER:
+            return "error"
+        if symptom.error == "other":
+            between_gpus = symptom.pair and len(set(symptom.pair)) == 2
+            return "fault" if between_gpus and symptom.code not in REFUSALS else "error"
+        if symptom.error == "too_many_peers":
+            return "limit"
+        if symptom.pair in seen.unpeered and symptom.via != "staged" and symptom.error != "hang":
+            return "fault" if self.switched.issuperset(symptom.pair) else "limit"
+        return "fault"
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The speed under which a transfer is slow."""
+
+    gbps: float
+    reason: str
+    shared: bool = False  # other programs may be using the link, so a slow transfer proves nothing
+
+
+def failed(outcome: Outcome, verdict: Verdict, symptoms: list[Symptom]) -> Outcome:
+    first = symptoms[0]
+    return replace(
+        outcome,
+        verdict=verdict,
+        error=first.error,
+        code=first.code,
+        pair=first.pair,
+        detail=first.detail,
+        symptoms=tuple(symptoms),
+        failures=int(verdict != "reproduced"),
+    )
+
+
+def skipped(case: Case, reason: str) -> Outcome:
+    return Outcome(**asdict(case), verdict="skip", error=None, seconds=0, detail=reason)
+
+
+def combined(tries: list[Outcome]) -> Outcome:
+    """Several tries at one case as one outcome, that of the worst."""
+    verdict = worst(outcome.verdict for outcome in tries)
+    alike = [outcome for outcome in tries if outcome.verdict == verdict]
+    symptoms = {(s.error, s.pair, s.via): s for outcome in alike[::-1] for s in outcome.symptoms}
+    return replace(
+        alike[0],
+        symptoms=tuple(dict.fromkeys([*alike[0].symptoms, *symptoms.values()])),
+        right=tuple(via for via in alike[0].right if all(s.via != via for s in symptoms.values())),
+        tries=sum(outcome.tries for outcome in tries),
+        failures=sum(outcome.failures for outcome in alike),
+        seconds=round(sum(outcome.seconds for outcome in tries), 4),
+        verified_bytes=sum(outcome.verified_bytes for outcome in tries),
+    )
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=SEVERITY.index, default="skip")
+
+
+def onsets(outcomes: Iterable[Outcome]) -> list[Onset]:
+    first: dict[tuple[str, str], Onset] = {}
+    for o in sorted(outcomes, key=lambda outcome: outcome.count):
+        if o.check in GROUP_CHECKS and o.verdict not in ("pass", "skip"):
+            onset = Onset(
+                check=o.check,
+                stack=o.stack,
+                gpus=o.count,
+                verdict=o.verdict,
+                error=o.error,
+                code=o.code,
+                pair=o.pair,
+            )
+            first.setdefault((o.check, o.stack), onset)
+    return sorted(first.values(), key=lambda onset: (GROUP_CHECKS.index(onset.check), onset.stack))
+
+
+def verdict_of(report: Report) -> Verdict:
+    """A run that was cut short, or in which no case ran, has no answer: it must not look like a pass."""
+    verdict = worst([*(case.verdict for case in report.cases), *(found.verdict for found in report.findings)])
+    if verdict == "skip" or not report.complete:
+        return worst([verdict, "error"])
+    return "pass" if verdict == "reproduced" else verdict
+
+
+def exit_status(report: Report) -> int:
+    if report.stopped == "interrupted":
+        return 130
+    if report.verdict == "fault" or any(change.worse for change in report.changes or ()):
+        return 1
+    if report.verdict == "error":
+        return 3
+    return int(report.verdict == "limit" and report.options.fail_on == "limit")

@@ -1,0 +1,86 @@
+"""File locks between runs. Peer slots and links belong to the machine, so runs take turns on its GPUs.
+
+These are `flock` locks, which the kernel lets go of however their holder dies: none is ever stale.
+"""
+
+import fcntl
+import hashlib
+import os
+import pwd
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from peersweep.errors import UsageError
+from peersweep.pool import Stopped
+
+POLL = 0.02
+
+
+class Leases:
+    def __init__(self, machine: str, stopped: threading.Event) -> None:
+        # Not TMPDIR, which differs from one user or job to the next.
+        self._folder = Path(os.environ.get("PEERSWEEP_LOCK_DIR") or "/tmp/peersweep-leases")
+        self._links = "links-" + hashlib.sha256(machine.encode()).hexdigest()[:16]
+        self._stopped = stopped
+        self._held = ExitStack()
+
+    def take(self, uuids: Iterable[str], waiting: Callable[[str], None]) -> None:
+        """Hold these GPUs until `release`. Taken in order, they cannot deadlock two runs."""
+        for uuid in sorted(uuids):
+            file = self._held.enter_context(self._open(uuid))
+            if not self._try(file, fcntl.LOCK_EX):
+                holder = "".join(filter(str.isprintable, os.pread(file, 80, 0).decode(errors="replace")))
+                waiting(holder.strip() or "another run")
+                self._wait(file, fcntl.LOCK_EX)
+            os.pwrite(file, f"{_user()}'s run (process {os.getpid()})".ljust(80).encode(), 0)
+
+    def release(self) -> None:
+        self._held.close()
+
+    @contextmanager
+    def links(self, alone: bool) -> Iterator[None]:
+        """Every case holds this, and a timed one holds it alone: runs on other GPUs share the host's PCIe."""
+        with self._open(self._links) as file:
+            self._wait(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+            yield
+
+    def _wait(self, file: int, kind: int) -> None:
+        while not self._try(file, kind):
+            if self._stopped.wait(POLL):
+                raise Stopped
+
+    @staticmethod
+    def _try(file: int, kind: int) -> bool:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            return True
+        return False
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[int]:
+        """Every user may use the folder and its files, whoever made them and whatever their umask."""
+        path = self._folder / name
+        try:
+            with suppress(FileExistsError):
+                self._folder.mkdir(parents=True)
+                self._folder.chmod(0o1777)
+            # With O_CREAT, Linux refuses to open another user's file in a sticky folder.
+            with suppress(FileExistsError):
+                made = os.open(path, os.O_CREAT | os.O_EXCL)
+                os.fchmod(made, 0o666)
+                os.close(made)
+            file = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        except OSError as error:
+            raise UsageError(f"cannot use {path}: {error.strerror}. PEERSWEEP_LOCK_DIR moves it") from None
+        try:
+            yield file
+        finally:
+            os.close(file)
+
+
+def _user() -> str:
+    with suppress(KeyError):  # a container may run under a number that has no name
+        return pwd.getpwuid(os.getuid()).pw_name
+    return f"user {os.getuid()}"

@@ -1,0 +1,56 @@
+"""Progress on standard error: a bar on a terminal, and plain lines in a CI log."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from peersweep.model import Case, Outcome
+from peersweep.report.text import one_line
+
+LINE_EVERY = 5.0  # seconds
+
+
+class Ticker:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
+        )
+        self._task = self._bar.add_task("starting", total=None)
+        self._verdicts: dict[Case, str] = {}
+        self._total = 0
+        self._last_line = time.monotonic()
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        self._bar.start()
+        try:
+            yield
+        finally:
+            if self._console.is_terminal:
+                self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(one_line(text))
+
+    def expect(self, total: int) -> None:
+        self._total = total
+        self._bar.update(self._task, total=total)
+
+    def tick(self, outcome: Outcome) -> None:
+        self._verdicts[outcome.case] = outcome.verdict
+        done = len(self._verdicts)
+        self._bar.update(self._task, completed=done, description=f"{outcome.check} on {outcome.stack}")
+        if not self._console.is_terminal and (
+            done == self._total or time.monotonic() > self._last_line + LINE_EVERY
+        ):
+            self._last_line = time.monotonic()
+            tally = ", ".join(
+                f"{n} {verdict}" for verdict, n in Counter(self._verdicts.values()).most_common()
+            )
+            self.say(f"{done} of {self._total} cases: {tally}")

@@ -1,0 +1,108 @@
+"""Runs cases in workers, under leases, and repeats those whose result may be an earlier case's doing."""
+
+import hashlib
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from peersweep.checks import check_named
+from peersweep.judge import Judge, combined, skipped
+from peersweep.leases import Leases
+from peersweep.machine import Timing
+from peersweep.model import Case, Gpus, Options, Outcome
+from peersweep.pool import Pool
+from peersweep.rig import Order
+from peersweep.seen import Step
+from peersweep.trial import Crew, Trial
+
+
+class Doubtful(Exception):
+    """Our own workers may be what is in the way: they hold memory, and perhaps peer slots."""
+
+
+class Runner:
+    def __init__(self, pool: Pool, leases: Leases, options: Options, timing: Timing, judge: Judge) -> None:
+        self.options = options
+        self.judge = judge
+        self.hanging: dict[Step, str] = {}
+        self._pool = pool
+        self._leases = leases
+        self._timing = timing
+        self._attempts: defaultdict[Case, Iterator[int]] = defaultdict(itertools.count)
+
+    def run(
+        self, cases: list[Case], visible: Gpus, excuse: Callable[[Case], Outcome | None] = lambda case: None
+    ) -> Iterator[Outcome]:
+        """Run cases that share their GPUs under one lease, in workers that see `visible` and are reused."""
+        waiting = list(cases)
+        while waiting:
+            try:
+                with self._crew(
+                    waiting, Crew(self._pool, visible, self.options.timeout, self.hanging)
+                ) as crew:
+                    while waiting:
+                        yield excuse(waiting[0]) or self._repeat(crew, waiting[0], self.options.repeat)
+                        waiting.pop(0)
+            except Doubtful:
+                # A driver may free a peer slot only when its process ends, so end them all.
+                with self._pool.turn(visible), self._leases.links(check_named(waiting[0].check).timed):
+                    self._pool.dismiss_idle()
+                    crew = Crew(self._pool, visible, self.options.timeout, self.hanging, fresh=True)
+                    outcome = self._repeat(crew, waiting.pop(0), self.options.repeat)
+                    crew.disband()
+                yield outcome
+
+    def experiment(self, cases: list[Case], tries: int, timeout: float, until_failure: bool) -> Outcome:
+        """The first case that fails, or the last, in fresh workers that see these cases' GPUs alone."""
+        visible = tuple(dict.fromkeys(gpu for case in cases for gpu in case.devices + case.with_gpus))
+        self._pool.dismiss_idle()
+        with self._crew(cases, Crew(self._pool, visible, timeout, {}, fresh=True)) as crew:
+            for case in cases:
+                used = bool(crew.hands)
+                outcome = self._repeat(crew, case, tries, until_failure)
+                if used and outcome.error in ("too_many_peers", "out_of_memory"):
+                    crew.disband()
+                    outcome = self._repeat(crew, case, tries, until_failure)
+                if outcome.verdict != "pass":
+                    break
+        return outcome
+
+    @contextmanager
+    def _crew(self, cases: list[Case], crew: Crew) -> Iterator[Crew]:
+        timed = any(check_named(case.check).timed for case in cases)
+        gpus = crew.visible if timed else {gpu for case in cases for gpu in case.devices}
+        with self._pool.turn(gpus), self._leases.links(timed):
+            try:
+                yield crew
+            finally:
+                crew.disband()
+
+    def _repeat(self, crew: Crew, case: Case, tries: int, until_failure: bool = False) -> Outcome:
+        outcomes: list[Outcome] = []
+        for _ in range(tries):
+            outcomes.append(self._attempt(crew, case))
+            hangs = sum(outcome.error == "hang" for outcome in outcomes)
+            verdict = outcomes[-1].verdict
+            if verdict not in ("pass", "fault") or (until_failure and verdict == "fault"):
+                break
+            if hangs in (len(outcomes), 3):  # each of these costs a whole timeout
+                break
+        return combined(outcomes)
+
+    def _attempt(self, crew: Crew, case: Case) -> Outcome:
+        self._pool.check()
+        stuck = self._pool.stuck()
+        if touched := stuck.intersection(case.devices):
+            return skipped(case, f"a process is stuck on GPU {min(touched)}")
+        attempt = f"{self.options.seed} {case.check} {case.stack} {case.devices} {next(self._attempts[case])}"
+        seed = int.from_bytes(hashlib.sha256(attempt.encode()).digest()[:7])
+        order = Order(case, seed, self.options.size, self._timing, dict(crew.hanging))
+        check, began = check_named(case.check), time.monotonic()
+        last_use = self.options.isolate == "case" or (check.own_worker and case.devices == crew.visible)
+        seen = Trial(crew, order, stuck).run(check.conduct, last_use)
+        outcome = self.judge(case, seen, time.monotonic() - began)
+        if not crew.fresh and (outcome.verdict == "error" or outcome.error == "too_many_peers"):
+            raise Doubtful
+        return outcome

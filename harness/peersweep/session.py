@@ -1,0 +1,233 @@
+"""One run on one machine, from its first look at the GPUs to its saved report."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from peersweep import __version__, startup
+from peersweep.conclude import with_findings
+from peersweep.diagnosis import evidence, wording
+from peersweep.diagnosis.findings import advice, diagnose
+from peersweep.diagnosis.lab import no_lab
+from peersweep.host import libraries, nvml, troubles
+from peersweep.host.inventory import Inventory
+from peersweep.host.troubles import Trouble
+from peersweep.judge import Judge
+from peersweep.leases import Leases
+from peersweep.machine import Machine
+from peersweep.model import Case, Finding, Gpus, Options, Report, Stats
+from peersweep.plan import Plan
+from peersweep.pool import Pool, Stopped
+from peersweep.report import baseline, store, terminal
+from peersweep.runner import Runner
+from peersweep.sweep import Sweep
+from peersweep.template import Template
+from peersweep.worker import GRACE
+
+
+class Session:
+    """Call `survey`, `prepare`, `run` and `finish`. After `stop`, the first three raise `Stopped`."""
+
+    def __init__(
+        self,
+        options: Options,
+        machine: Machine,
+        say: Callable[[str], None],
+        out: str | None,
+        against: str | None,
+    ) -> None:
+        libraries.require(options.stacks)
+        self.folder: Path | None = None
+        self.sweep: Sweep | None = None
+        self.report = Report(
+            virtual=machine.virtual,
+            verdict="error",
+            seed=options.seed,
+            complete=False,
+            version=__version__,
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            machine=machine.name,
+            options=options,
+            gpus=[],
+            onsets=[],
+            findings=[],
+            notes=list(machine.notes),
+            cases=[],
+            stats=Stats(),
+        )
+        self._baseline = store.load(against) if against else None
+        self._began = time.monotonic()
+        self._machine = machine
+        self._say = say
+        self._out = out
+        self._unusable: set[int] = set()
+        self._findings: list[Finding] | None = None
+        self._pool = Pool(Template(machine))
+        self._leases = Leases(repr(machine.environment), self._pool.stopped)
+        self._alarm = threading.Timer(options.deadline or threading.TIMEOUT_MAX, self.stop, ["deadline"])
+        self._alarm.daemon = True
+        self._alarm.start()
+
+    @property
+    def usable(self) -> Gpus:
+        return tuple(gpu.index for gpu in self.report.gpus if gpu.index not in self._unusable)
+
+    def survey(self) -> None:
+        """Find and select the GPUs. It creates no context, takes no lease and writes no file."""
+        report, options = self.report, self.report.options
+        self._inventory = inventory = Inventory(self._pool, self._machine, options.timeout)
+        report.host, report.gpus = inventory.host, startup.select(inventory, options)
+        report.links = [link for link in inventory.links if set(self.usable).issuperset(link.pair)]
+        self._note(troubles.of_the_driver(inventory, report.gpus))
+        self._note(troubles.of_the_gpus(report.gpus))
+        self._note(troubles.of_the_fabric(inventory, report.gpus))
+        if self._baseline and self.usable:
+            baseline.check(
+                self._baseline,
+                replace(report, options=replace(options, size=options.size or self._machine.size)),
+            )
+
+    def plan(self) -> Plan:
+        options, gpus = self.report.options, self.report.gpus
+        occupied = {
+            gpu.index: f"another program is computing on GPU {gpu.index}"
+            for gpu in gpus
+            if gpu.compute_programs
+        }
+        if self._inventory.nvml_failure:
+            occupied = dict.fromkeys(self.usable, "without NVML, other programs cannot be seen")
+        return Plan(
+            options,
+            self.usable,
+            frozenset(link.pair for link in self.report.links if link.peer),
+            occupied,
+            too_few=(options.gpus or 0) > len(self._inventory.granted),
+            exclusive=tuple(gpu.index for gpu in gpus if gpu.compute_mode == "exclusive"),
+        )
+
+    def prepare(self) -> Sweep:
+        """Lease the GPUs, and learn which of them start."""
+        report, inventory = self.report, self._inventory
+        self.folder = store.create(self._out)
+        if report.virtual:
+            self._say(terminal.virtual_label(report.machine))
+        store.Journal(self.folder, report)  # from here on, an earlier run's report cannot pass for this one's
+        self._pool.uuids = {gpu.index: gpu.uuid for gpu in report.gpus if gpu.index in self.usable}
+        self._leases.take(self._pool.uuids.values(), lambda holder: self._say(f"Waiting for {holder}."))
+        inventory.read_usage()
+        inventory.ask(nvml.watch_xids, list(self.usable))
+
+        gpus = [gpu for gpu in report.gpus if gpu.index in self.usable]
+        options = replace(
+            report.options, size=report.options.size or startup.payload_size(gpus, self._machine.size)
+        )
+        report.options = options
+        judge = Judge(
+            asked_for=options.gpus if self.plan().too_few else None,
+            switched=frozenset(gpu.index for gpu in troubles.switched(inventory)),
+        )
+        runner = Runner(self._pool, self._leases, options, self._machine.timing, judge)
+        self._pool.room = startup.room(gpus, options.size)
+        failed = startup.start(runner, self.usable)
+        broken = startup.broken_stacks(failed, self.usable, options.stacks)
+        self._note(startup.troubles(failed, broken))
+        self._pool.room = startup.room([gpu for gpu in gpus if gpu.index in self.usable], options.size)
+        report.options = replace(
+            options, stacks=tuple(stack for stack in options.stacks if stack not in broken)
+        )
+        if failed:
+            self._pool.dismiss_idle()
+        self.sweep = Sweep(report, self.plan(), runner, self._pool, inventory, self._machine)
+        self.sweep.listeners.append(store.Journal(self.folder, report).add)
+        for outcome in failed:
+            self.sweep.record(outcome)
+        return self.sweep
+
+    def run(self, cases: list[Case], lanes: int = startup.MOST_LANES, investigate: bool = True) -> None:
+        sweep, report = self.sweep, self.report
+        assert sweep
+        if provoking := sweep.provoking(cases):
+            self._say(
+                f"Illegal accesses will be provoked on purpose, in {provoking} of the cases. The "
+                "driver logs each as an Xid. --no-provoke leaves them out."
+            )
+        if not sweep.run(cases, min(lanes, startup.lanes(len(self.usable)), max(1, self._pool.room - 1))):
+            self.stop("fail_fast")
+            raise Stopped
+        report.cases, report.complete = sweep.outcomes(), True
+        if investigate and any(case.verdict in ("fault", "limit") for case in report.cases):
+            self._say("Shrinking what failed, and trying cures.")
+        lab = sweep.lab if investigate else no_lab
+        working = tuple(gpu for gpu in self.usable if gpu not in self._pool.stuck())
+        self._findings = diagnose(report, lab, working, self._inventory.installed, as_given=not investigate)
+        sweep.read_xids()
+
+    def stop(self, why: Literal["interrupted", "deadline", "fail_fast"]) -> None:
+        """From any thread."""
+        self.report.stopped = self.report.stopped or why
+        self._pool.stop()
+
+    def close(self) -> None:
+        """End every child, and only then let the next run have the GPUs."""
+        self._alarm.cancel()
+        self._pool.close(GRACE / 5 if self.report.stopped else GRACE)
+        self._leases.release()
+
+    def finish(self) -> tuple[Report, Path]:
+        self.close()
+        report = self.report
+        report.complete &= report.stopped != "interrupted"
+        report.stats = replace(self._pool.stats, seconds=round(time.monotonic() - self._began, 2))
+        if self.sweep:
+            report.cases = self.sweep.outcomes()
+            report.notes += self.sweep.unfinished()
+        report.notes += [
+            f"{narrow[0].upper()}{narrow[1:]}." for narrow in map(evidence.narrowed, report.gpus) if narrow
+        ]
+        findings = diagnose(report) if self._findings is None else self._findings
+        self._name_the_stuck(findings)
+        report = with_findings(report, findings)
+        if self._baseline:
+            report.changes = baseline.changes(self._baseline, report)
+        self.folder = self.folder or store.create(self._out)
+        store.save(report, self.folder)
+        return report, self.folder
+
+    def _note(self, found: Iterable[Trouble]) -> None:
+        for trouble in found:
+            self._unusable.update(trouble.unusable)
+            self.report.findings.append(self._finding(trouble))
+
+    def _finding(self, trouble: Trouble) -> Finding:
+        return Finding(
+            verdict=trouble.verdict,
+            error=trouble.error,
+            devices=trouble.devices,
+            pairs=trouble.pairs,
+            summary=trouble.summary,
+            replay=wording.replay_start(trouble.devices, self.report.options),
+            cure=advice(trouble.advice),
+            code=trouble.code,
+            confirmed=True,
+        )
+
+    def _name_the_stuck(self, findings: list[Finding]) -> None:
+        for pid, gpus in self._pool.abandoned.items():
+            text = f"Process {pid} survived SIGKILL, and was abandoned."
+            if not gpus:
+                self.report.notes.append(text)
+                continue
+            text += (
+                f" Nothing more ran on {wording.named(gpus)}: a reset is needed (nvidia-smi -r, or a reboot)."
+            )
+            hangs = (found for found in findings if found.error == "hang" and set(found.devices) & set(gpus))
+            if finding := next(hangs, None):
+                finding.details.append(text)
+                finding.confirmed = True
+            else:
+                findings.insert(0, self._finding(Trouble("fault", "hang", text, "Reset the GPUs.", gpus)))

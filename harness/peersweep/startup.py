@@ -1,0 +1,94 @@
+"""Before the first case: which GPUs were asked for, which of them start, and how much they have room for."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from peersweep.diagnosis.wording import STACK_NAMES, listed, named
+from peersweep.errors import ERRORS, UsageError
+from peersweep.host.inventory import Inventory
+from peersweep.host.troubles import Trouble
+from peersweep.machine import MIB
+from peersweep.model import Case, Gpu, Gpus, Options, Outcome, StackName
+from peersweep.options import SMALLEST
+from peersweep.runner import Runner
+
+CONTEXT = 600 * MIB  # what one process's context may take of a GPU
+BUFFERS = 3  # on one GPU at a time: a source, a target, and the one that another process shares
+MOST_LANES = 8
+
+
+def select(inventory: Inventory, options: Options) -> list[Gpu]:
+    granted = {gpu.index: gpu for gpu in inventory.granted}
+    if options.devices is None or not granted:
+        return inventory.granted[: options.gpus]
+    for index in options.devices:
+        if index not in granted:
+            why = (
+                "is outside CUDA_VISIBLE_DEVICES"
+                if any(g.index == index for g in inventory.installed)
+                else "does not exist"
+            )
+            raise UsageError(f"GPU {index} {why}: this process can use {named(list(granted))}")
+    return [granted[index] for index in options.devices]
+
+
+def payload_size(gpus: list[Gpu], most: int) -> int:
+    """An eighth of what the fullest GPU has left beside a context, so that the buffers take under half."""
+    spare = [free - CONTEXT for gpu in gpus if (free := gpu.free_memory or 0) > CONTEXT]
+    size = min([most, *(max(free // 8, SMALLEST) for free in spare)])
+    return 1 << size.bit_length() - 1
+
+
+def room(gpus: list[Gpu], size: int) -> int:
+    """How many of our processes a GPU can hold a context for."""
+    if any(gpu.compute_mode == "exclusive" for gpu in gpus):
+        return 1
+    fit = [(gpu.free_memory - BUFFERS * size) // CONTEXT for gpu in gpus if gpu.free_memory is not None]
+    return max(1, min([lanes(len(gpus)) + 3, *fit]))
+
+
+def lanes(gpus: int) -> int:
+    """How many pairs can run side by side."""
+    return max(1, min(gpus // 2, MOST_LANES))
+
+
+def start(runner: Runner, gpus: Gpus) -> list[Outcome]:
+    """Start a process on each GPU, with each stack. Returns the starts that failed."""
+
+    def on(stack: StackName, gpu: int) -> Outcome:
+        [outcome] = runner.run([Case(check="start", stack=stack, devices=(gpu,))], gpus)
+        return outcome
+
+    outcomes = []
+    for stack in reversed(runner.options.stacks) if gpus else ():  # the first stack's workers stay
+        outcomes.append(on(stack, gpus[0]))  # alone, so that only one process compiles the kernels
+        with ThreadPoolExecutor(MOST_LANES) as threads:
+            outcomes += threads.map(on, [stack] * len(gpus), gpus[1:])
+    return [outcome for outcome in outcomes if outcome.verdict != "pass"]
+
+
+def broken_stacks(failed: list[Outcome], gpus: Gpus, stacks: tuple[StackName, ...]) -> set[StackName]:
+    """Those that start on no GPU, as long as another does."""
+    broken = {stack for stack in stacks if sum(outcome.stack == stack for outcome in failed) == len(gpus)}
+    return broken if broken != set(stacks) else set()
+
+
+def troubles(failed: list[Outcome], broken: set[StackName]) -> Iterator[Trouble]:
+    """One for each way of failing."""
+    ways: defaultdict[object, list[Outcome]] = defaultdict(list)
+    for outcome in failed:
+        ways[outcome.error, outcome.code, outcome.stack in broken].append(outcome)
+    for outcomes in ways.values():
+        first, gpus = outcomes[0], tuple(sorted({outcome.devices[0] for outcome in outcomes}))
+        stacks = listed(sorted({STACK_NAMES[outcome.stack] for outcome in outcomes}))
+        error = first.error or "other"
+        yield Trouble(
+            "error" if first.verdict == "skip" else first.verdict,
+            error,
+            f"{stacks} could not start on {named(gpus)}: {first.detail.rstrip('.')}.",
+            ERRORS[error].next_step,
+            gpus,
+            code=first.code,
+            unusable=() if first.stack in broken else gpus,
+        )

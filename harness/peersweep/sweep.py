@@ -1,0 +1,197 @@
+"""Takes the planned cases through the runner: pairs side by side, and no second wait for a known hang."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+from peersweep import speed
+from peersweep.checks import check_named
+from peersweep.diagnosis.lab import OutOfBudget, gpus_of
+from peersweep.diagnosis.localise import FIRST_TRIES
+from peersweep.diagnosis.wording import named
+from peersweep.host import nvml
+from peersweep.host.inventory import Inventory
+from peersweep.judge import Floor, combined, skipped
+from peersweep.machine import MIB, Machine
+from peersweep.model import Case, Outcome, Pair, Report, Xid
+from peersweep.plan import Plan, stages
+from peersweep.pool import Pool, Stopped
+from peersweep.runner import Runner
+from peersweep.seen import Step
+
+PROVOKED_XIDS = (13, 31, 43, 45)  # what an illegal access logs, and the clean-up after it
+SHORTEST_WAIT = 3.0
+
+
+class Sweep:
+    def __init__(
+        self, report: Report, plan: Plan, runner: Runner, pool: Pool, inventory: Inventory, machine: Machine
+    ) -> None:
+        self.listeners: list[Callable[[Outcome], None]] = []
+        self.settled: Callable[[list[Outcome]], None] = lambda outcomes: None  # these will not change again
+        self._report = report
+        self._plan = plan
+        self._runner = runner
+        self._pool = pool
+        self._inventory = inventory
+        self._machine = machine
+        self._lock = threading.Lock()
+        self._outcomes: dict[Case, Outcome] = {}
+        self._order: dict[Case, int] = {}
+        self._dead_ends: list[Outcome] = []
+        self._running: dict[int, tuple[Case, float]] = {}
+        self._failed_fast = False
+
+    def provoking(self, cases: list[Case]) -> int:
+        return sum(self._plan.provokes(case) and not self._plan.reason_to_skip(case) for case in cases)
+
+    def outcomes(self) -> list[Outcome]:
+        return sorted(self._outcomes.values(), key=lambda outcome: self._order.get(outcome.case, -1))
+
+    def unfinished(self) -> list[str]:
+        return [
+            f"{case.check} on {named(case.devices)} had run for {seconds:.0f} s when the run stopped."
+            for case, began in self._running.values()
+            if (seconds := time.monotonic() - began) > SHORTEST_WAIT
+        ]
+
+    def run(self, cases: list[Case], lanes: int) -> bool:
+        """False if --fail-fast ended it early."""
+        options = self._report.options
+        self._order = {case: position for position, case in enumerate(cases)}
+        if options.fail_fast and any(finding.verdict == "fault" for finding in self._report.findings):
+            return False
+        with ThreadPoolExecutor(lanes) as threads:
+            for stage in stages(cases):
+                if stage[0][0].check == "bandwidth":
+                    self._measure([case for batch in stage for case in batch])
+                else:
+                    list(threads.map(self._settle, stage))
+                if self._failed_fast:
+                    return False
+        return True
+
+    def record(self, outcome: Outcome) -> None:
+        with self._lock:
+            self._outcomes[outcome.case] = outcome
+            for listener in self.listeners:
+                listener(outcome)
+
+    def lab(self, cases: Sequence[Case], tries: int, *, until_failure: bool, hangs: bool) -> Outcome:
+        if any(self._pool.stuck().intersection(gpus_of(case)) for case in cases):
+            raise OutOfBudget
+        timeout = self._report.options.timeout
+        quick = [o.seconds / o.tries for o in self._outcomes.values() if o.verdict == "pass" and o.right]
+        if hangs and quick:  # the full wait has shown that there is a hang: these cases only place it
+            timeout = min(timeout, max(SHORTEST_WAIT, 50 * median(quick)))
+        self.read_xids()
+        try:
+            outcome = self._runner.experiment(list(cases), tries, timeout, until_failure)
+        except Stopped:
+            raise OutOfBudget("The run stopped before shrinking was done") from None
+        self.read_xids(after=cases)
+        return outcome
+
+    def read_xids(self, after: Sequence[Case] = ()) -> None:
+        provoked = {gpu for case in after if self._plan.provokes(case) for gpu in case.devices}
+        for gpu, code in [] if self._pool.stopped.is_set() else self._inventory.ask(nvml.new_xids) or []:
+            self._report.xids.append(Xid(gpu, code, ours=gpu in provoked and code in PROVOKED_XIDS))
+
+    def _settle(self, batch: list[Case]) -> None:
+        if not self._failed_fast:
+            self._conclude(self._run(batch))
+
+    def _conclude(self, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes if self._report.options.fail_fast else ():
+            if outcome.verdict == "fault" and not self._failed_fast:
+                again = self._runner.experiment(
+                    [outcome.case], FIRST_TRIES, self._report.options.timeout, True
+                )
+                self.record(combined([outcome, again]))
+                self._failed_fast |= again.verdict == "fault"
+        self.settled([self._outcomes[outcome.case] for outcome in outcomes])
+
+    def _run(self, batch: list[Case]) -> list[Outcome]:
+        thread, outcomes = threading.get_ident(), []
+        if provokes := any(map(self._plan.provokes, batch)):
+            self.read_xids()
+        results = self._runner.run(batch, self._plan.gpus, self._excuse)
+        self._running[thread] = batch[0], time.monotonic()
+        for done, outcome in enumerate(results, 1):
+            self._learn(outcome)
+            self.record(outcome)
+            outcomes.append(outcome)
+            self._running[thread] = batch[done % len(batch)], time.monotonic()
+        del self._running[thread]
+        if provokes:
+            self.read_xids(after=batch)
+        if len(batch[0].devices) == 1 or batch[0].check == "bandwidth":
+            self._read_widths(batch[0])
+        return outcomes
+
+    def _read_widths(self, case: Case) -> None:
+        """An idle PCIe link saves power, so its width means something only straight after work."""
+        for gpu in self._report.gpus:
+            if gpu.index in case.devices and (width := self._inventory.ask(nvml.pcie_width, gpu.index)):
+                gpu.pcie_width_under_load = max(width, gpu.pcie_width_under_load or 0)
+
+    def _learn(self, outcome: Outcome) -> None:
+        for symptom in outcome.symptoms:
+            if symptom.error == "hang" and symptom.pair and len(set(symptom.pair)) == 2:
+                a, b = symptom.pair
+                self._runner.hanging[Step(symptom.pair, symptom.via).path] = (
+                    f"GPU {a} is known to hang on GPU {b}"
+                )
+            elif symptom.error == "hang" or (
+                symptom.error == "too_many_peers" and outcome.check == "peer_access"
+            ):
+                self._dead_ends.append(outcome)
+
+    def _excuse(self, case: Case) -> Outcome | None:
+        reason = self._plan.reason_to_skip(case)
+        for end in self._dead_ends:
+            if end.error == "too_many_peers":
+                if (
+                    case.devices == end.devices
+                    and check_named(case.check).kind == "pair"
+                    and case.check != end.check
+                ):
+                    reason = reason or "no peer slot is left for this pair"
+            elif set(end.devices) <= set(case.devices) and (
+                case.check == end.check or check_named(end.check).kind == "pair"
+            ):
+                reason = reason or f"{end.check} is known to hang on {named(end.devices)}"
+        return skipped(case, reason) if reason else None
+
+    def _measure(self, cases: list[Case]) -> None:
+        """A link can be called slow only once its siblings are in, and then it is measured again."""
+        report, judge = self._report, self._runner.judge
+        outcomes = [outcome for case in cases for outcome in self._run([case])]
+        if least := report.options.min_gbps:
+            floor = Floor(least, f"under the {least:g} that was asked for")
+            judge.floors |= {
+                (o.stack, (o.devices[0], o.devices[-1]), via): floor for o in outcomes for via in o.gbps
+            }
+        elif report.options.size >= self._machine.judged_size:
+            judge.floors |= speed.floors(outcomes, report.gpus, report.links, self._shared)
+        elif (
+            note
+            := f"Transfers under {self._machine.judged_size // MIB} MiB are too small to judge a link by."
+        ) not in report.notes:
+            report.notes.append(note)
+        for first in map(judge.paced, outcomes):
+            if first.error == "slow":
+                [second] = self._run([first.case])
+                self.record(combined([first, second]) if second.error == "slow" else second)
+        self._conclude([self._outcomes[case] for case in cases])
+
+    def _shared(self, pair: Pair) -> bool:
+        """Programs on other GPUs share the PCIe tree, and so may those on GPUs that are hidden from us."""
+        installed = self._inventory.installed
+        busy = {gpu.index for gpu in installed if gpu.compute_programs}
+        if self._inventory.nvml_failure or busy.intersection(pair):
+            return True
+        over_pcie = any(link.pair == pair and not link.nvlinks for link in self._report.links)
+        return over_pcie and (bool(busy) or self._inventory.on_the_bus > len(installed))
