@@ -45,12 +45,12 @@ detection: $(READY)
 
 setup: $(READY)
 
-$(VENV)/.cu$(CUDA)-installed: pyproject.toml constraints.txt
+$(VENV)/.cu$(CUDA)-installed: pyproject.toml constraints/cu$(CUDA).txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "peersweep needs Python 3.11 or later: set PYTHON=")'
 	@test -z "$(filter-out $@,$(wildcard $(VENV)/.cu*-installed))" || { echo "$(VENV) is for another CUDA: remove it, or set VENV=" >&2; false; }
 	@echo "Setting up $(VENV) for CUDA $(CUDA)." >&2
 	@$(PYTHON) -m venv "$(VENV)" >&2
-	@"$(VENV)/bin/python" -m pip install --quiet --constraint constraints.txt --editable ".[cu$(CUDA),dev]" >&2
+	@"$(VENV)/bin/python" -m pip install --quiet --constraint constraints/cu$(CUDA).txt --editable ".[cu$(CUDA),dev]" >&2
 	@touch "$@"
 
 at-hand:
