@@ -140,6 +140,7 @@ def test_bandwidth_is_not_judged_on_short_transfers_or_shared_gpus():
     small = Options(size=16384)
     assert worse(sweep(options=small), sweep(options=small, gbps=1)) == []
     assert worse(sweep(options=small, virtual=True), sweep(options=small, virtual=True, gbps=1))
+    assert worse(sweep(), sweep(options=Options(size=SIZE // 2), gbps=1)) == []
     shared = sweep(gbps=1)
     shared.gpus[0].compute_programs = 1
     assert texts(sweep(), shared) and not worse(sweep(), shared)

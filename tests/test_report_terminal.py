@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from peersweep.model import Change, Finding, Xid
+from peersweep.model import Change, Finding, Symptom, Xid
 from peersweep.report import terminal, wording
 from reports import amend, corrupting, out_of_slots, outcome, printed, sweep, words
 
@@ -41,6 +41,15 @@ def test_only_counts_that_passed_are_said_to_work(counts, verdict, claim):
     assert [line.aside for line in wording.onsets(report)] == [claim]
 
 
+def test_a_demonstration_names_its_mistake_and_each_symptom():
+    symptoms = (Symptom("illegal_access", "", 700), Symptom("stray_context", ""))
+    case = outcome("wrong_device", (0, 1), "reproduced", symptoms=symptoms)
+    assert wording.demonstrations(sweep(cases=[case]))[0].text == (
+        "Using CUDA before selecting the device: "
+        "a context on the wrong GPU and an illegal memory access (error 700)."
+    )
+
+
 def test_demonstrations_are_not_onsets():
     report = amend(sweep(), lambda case: False)
     assert {onset.verdict for onset in report.onsets} == {"reproduced"}
@@ -60,7 +69,7 @@ def test_only_lines_to_paste_are_wider_than_the_screen(gpus, width):
     commands = [report.findings[0].replay, report.findings[0].cure.remedies[1].text]
     assert all(any(command in line for line in lines) for command in commands)
     assert all(len(line) <= width for line in lines if not any(command in line for command in commands))
-    assert len(lines) <= 42 + gpus
+    assert len(lines) <= 50
 
 
 def test_the_matrix_has_a_row_for_the_acting_gpu():
@@ -68,9 +77,17 @@ def test_the_matrix_has_a_row_for_the_acting_gpu():
     assert "0 ok ok PIX -- PIX 1 BAD PIX ok ok PIX 2 -- PIX ok PIX ok" in words(text)
 
 
+def test_equal_rows_of_a_large_matrix_are_shown_once():
+    rows = [
+        line.split() for line in printed(corrupting(sweep(16), (2, 5))).splitlines() if " ok  ok " in line
+    ]
+    assert [row[0] for row in rows] == ["0-1", "2", "3-15"]
+    assert rows[1][1:] == ["ok"] * 5 + ["BAD"] + ["ok"] * 10
+
+
 def test_a_finding_says_which_remedies_were_tried():
     text = words(printed(corrupting(sweep(), (1, 2))))
-    assert "May work NCCL_P2P_DISABLE=1 on all GPUs (not verified) Works CUDA_VISIBLE_DEVICES=" in text
+    assert "Next step NCCL_P2P_DISABLE=1 on all GPUs (not tried) Works CUDA_VISIBLE_DEVICES=" in text
     assert text.count("(tried: passes)") == 1
     assert "Evidence ACS is on Likely cause the IOMMU" in text
 

@@ -174,7 +174,8 @@ def _faults(then: _Run, now: _Run) -> Iterator[Change]:
 
 
 def _bandwidth(then: _Run, now: _Run, given_up: set[Places]) -> Iterator[Change]:
-    if not tables.speeds_count(now.report):
+    # The sizes were equal when the run began, but it takes less where less memory is free.
+    if not tables.speeds_count(now.report) or then.report.options.size != now.report.options.size:
         return
     moves = []
     for key, case in now.timed.items():

@@ -1,18 +1,19 @@
 """`report.html` and `fleet.html`: one file each, with no script and nothing to fetch."""
 
-from peersweep.model import Report
+from peersweep.model import CHECK_NAMES, Report
 from peersweep.report import tables, text, wording
 
 
 def render(report: Report) -> str:
     series = tables.by_count(report)
+    cases = text.grouped(report.cases, lambda case: case.check)
     return fill(
         "report.html",
         report=report,
         chart=text.grouped(series.items(), lambda item: item[0][0]),
-        counts=range(1, 1 + max((count for cases in series.values() for count in cases), default=0)),
+        counts=range(1, 1 + max((count for row in series.values() for count in row), default=0)),
         onsets={(onset.check, onset.stack): onset.gpus for onset in report.onsets},
-        checks=text.grouped(report.cases, lambda case: case.check),
+        checks={check: cases[check] for check in (*CHECK_NAMES, *cases) if check in cases},
     )
 
 

@@ -99,7 +99,9 @@ class Screen:
         for line in lines:
             label, rows = one_line(line.label), [one_line(line.whole)]
             if not line.paste and len(rows[0]) > room:
-                rows = _wrap(line.text, room) + _wrap(line.aside, room)
+                *rows, last = _wrap(line.text, room) or [""]
+                together = f"{last} {line.aside}"
+                rows += [together] if len(together) <= room else [last, *_wrap(line.aside, room)]
             for row in filter(None, rows):
                 self.put(((" " * indent + label).ljust(margin), _style(label)), row)
                 label = ""
@@ -130,19 +132,25 @@ def _matrix(report: Report, screen: Screen) -> None:
     if len(rows) < 2 or verdicts == {"skip"}:
         return
     screen.put()
-    room = (max(screen.console.width, 80) - 5) // len(rows)
+    room = (max(screen.console.width, 80) - 7) // len(rows)
     if room < 4:
         screen.prose(f"A matrix of {len(rows)} GPUs does not fit here: see report.html.")
         return
 
     def text(cell: tables.Cell) -> str:
         mark = _MARKS.get(cell.verdict, _MARKS["pass"])[0]
-        return f"{mark} {one_line(cell.link)}" if room >= 9 and cell.link != tables.LOCAL else mark
+        return f"{mark} {one_line(cell.link)}" if room >= 9 and cell.link not in (tables.LOCAL, "?") else mark
 
     width = max(4, *(len(text(cell)) + 1 + (room > 9) for row in rows for cell in row))
-    screen.put(("GPU  " + "".join(str(gpu.index).ljust(width) for gpu in report.gpus), "bold"))
+    screen.put(("  GPU  " + "".join(str(gpu.index).ljust(width) for gpu in report.gpus), "bold"))
+    # On a large machine, neighbours whose rows are equal share one, so that the result still fits a screen.
+    spans: list[tuple[int, int, list[tuple[str, str]]]] = []
     for gpu, row in zip(report.gpus, rows, strict=True):
-        screen.put((f"{gpu.index:>3}  ", "bold"), *((text(c).ljust(width), _style(c.verdict)) for c in row))
+        cells = [(text(cell).ljust(width), _style(cell.verdict)) for cell in row]
+        joins = len(rows) > 8 and spans and spans[-1][1:] == (gpu.index - 1, cells)
+        spans.append((spans.pop()[0] if joins else gpu.index, gpu.index, cells))
+    for first, last, cells in spans:
+        screen.put(((f"{first}-{last}" if first < last else str(first)).rjust(5), "bold"), "  ", *cells)
     legend = ", ".join(" ".join(mark) for verdict, mark in _MARKS.items() if verdict in verdicts)
     screen.prose(f"{legend}. {wording.MATRIX}", "dim")
 

@@ -20,9 +20,7 @@ from peersweep.report import tables
 from peersweep.report.text import byte_size, counted, figure, grouped, listed, sentence
 
 STACK_NAMES: dict[StackName, str] = {"cupy": "CuPy", "numba": "Numba"}
-DEMONSTRATIONS = (
-    "Program mistakes, made on purpose. They fail on any machine, and say nothing about this one."
-)
+DEMONSTRATIONS = "Program mistakes, made on purpose: any machine would show these."
 MATRIX = "The row's GPU acts on the column's memory; the diagonal is each GPU alone."
 
 _HEADLINES: dict[Verdict, str] = {
@@ -42,6 +40,11 @@ _ACTIVITIES = {
     "allreduce_staged": "Staged AllReduce",
     "allreduce_nccl": "NCCL AllReduce",
     "ranks": "One process per GPU",
+}
+_MISTAKES = {
+    "ranks": "One rank more than there are GPUs",
+    "wrong_device": "Using CUDA before selecting the device",
+    "offset_devices": "Taking a list position for an ordinal",
 }
 _SYMPTOMS: dict[ErrorName | None, str] = {
     "too_many_peers": "no peer slot is left",
@@ -142,7 +145,7 @@ def activity(check: str) -> str:
 def _onset(report: Report, same: list[Onset]) -> Line:
     onset, stacks = same[0], {onset.stack for onset in same}
     noun = "rank" if onset.check == "ranks" else "GPU"
-    verb, seen = "fails", _SYMPTOMS.get(onset.error, "an unexpected error")
+    verb, seen = "fails", _symptom(onset.error)
     if onset.verdict == "error":
         verb = "gives no answer"
     elif (onset.check, onset.error) == ("peer_mesh", "too_many_peers"):
@@ -152,13 +155,12 @@ def _onset(report: Report, same: list[Onset]) -> Line:
         if onset.error == "too_many_peers":
             seen = f"GPU {a} cannot map GPU {b}"
         elif (onset.error, onset.verdict) == ("illegal_access", "limit"):
-            seen = f"GPU {a} reads GPU {b} without peer access, an illegal access"
+            seen = f"GPU {a} reads GPU {b} without peer access"
         else:
             seen += f" on GPU {a}" if a == b else f" when GPU {a} reaches GPU {b}"
     ran = {case.stack for case in report.cases if case.check == onset.check and case.verdict != "skip"}
     where = "" if ran <= stacks else f" {on_stacks(stacks)}"
-    code = f" (error {onset.code})" if onset.code else ""
-    text = f"{activity(onset.check)} {verb} at {counted(onset.gpus, noun)}{where}: {seen}{code}."
+    text = f"{activity(onset.check)} {verb} at {counted(onset.gpus, noun)}{where}: {seen}{_code(onset.code)}."
 
     # Failure need not be monotonic, and counts may be skipped: name only counts that were seen to pass.
     passed = sorted(set.intersection(*(tables.passing_counts(report, onset.check, s) for s in stacks)))
@@ -173,14 +175,30 @@ def advice(finding: Finding) -> list[Line]:
     lines = [Line("Evidence", fact) for fact in finding.evidence]
     lines += [Line("Likely cause", cause) for cause in finding.likely_causes]
     for remedy in remedies:
-        label, aside = ("Works", "(tried: passes)") if remedy.verified else ("May work", "(not verified)")
-        lines.append(Line(label, remedy.text, bool(re.search(r"[A-Z]=", remedy.text)), aside))
+        label, aside = ("Works", "(tried: passes)") if remedy.verified else ("Next step", "(not tried)")
+        lines.append(Line(label, remedy.text, bool(re.match(r"\w+=", remedy.text)), aside))
     return lines + [Line("Replay", finding.replay, paste=True)] * bool(finding.replay)
 
 
 def demonstrations(report: Report) -> list[Line]:
     shown = grouped((case for case in report.cases if case.verdict == "reproduced"), lambda case: case.check)
-    return [Line(check, seen(cases[0])) for check, cases in shown.items()]
+    return [Line(check, _demonstration(cases[0])) for check, cases in shown.items()]
+
+
+def _demonstration(case: Outcome) -> str:
+    mistake = _MISTAKES.get(case.check, "The mistake")
+    if case.check == "wrong_device" and len(case.devices) == 1:
+        mistake = "Reading an unmapped address"
+    symptoms = {s.error: s.code for s in reversed(case.symptoms)} or {case.error or "other": case.code}
+    return f"{mistake}: {listed(_symptom(error) + _code(code) for error, code in symptoms.items())}."
+
+
+def _symptom(error: ErrorName | None) -> str:
+    return _SYMPTOMS.get(error, "an unexpected error")
+
+
+def _code(code: int | None) -> str:
+    return f" (error {code})" if code else ""
 
 
 def few_cases(report: Report) -> list[Line]:
