@@ -1,19 +1,24 @@
-"""`on_gpu`: how a test runs something where CUDA is."""
+"""How a test runs something where CUDA is: a function by `on_gpu`, and the whole product by `sweep`."""
 
+import os
+import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import msgspec
 import pytest
 
-from peersweep import stacks, virtual
+from peersweep import cli, commands, options, stacks, virtual
 from peersweep.machine import Machine, choose
-from peersweep.model import StackName
-from peersweep.template import Template
+from peersweep.model import Report, StackName
 from peersweep.virtual import spec
 from peersweep.virtual.spec import MachineFile
-from peersweep.worker import Worker
+from peersweep.workers.template import Template
+from peersweep.workers.worker import Worker
+from sweeps import machine_file
 
 # Small, with both kinds of pair: GPU 3 has no peer.
 DEFAULT_MACHINE = MachineFile(format=1, name="tests", gpus=4, islands=((0, 1, 2),))
@@ -91,5 +96,56 @@ def on_gpu(start_process: Callable[..., Process]) -> Callable[..., Any]:
             return process(function)
         finally:
             process.worker.end()
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _own_leases(tmp_path: Path, monkeypatch: pytest.MonkeyPatch, request: pytest.FixtureRequest) -> None:
+    if request.config.getoption("--machine") != "real":
+        monkeypatch.setenv("PEERSWEEP_LOCK_DIR", str(tmp_path / "leases"))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture
+def sweep(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, templates: Callable[[bool], Template]
+) -> Callable[..., Report]:
+    """`sweep(machine, **flags)` is the whole product but for its command line, less a template's start-up.
+
+    The machine is a preset's name, or the keys of a machine file.
+    """
+
+    def borrowed(machine: Machine) -> SimpleNamespace:
+        def fork(environment: dict[str, str] | None) -> Worker:
+            inherited = {name: value for name, value in os.environ.items() if name.startswith("CUDA_")}
+            return templates(False).fork(inherited | machine.environment | (environment or {}))
+
+        return SimpleNamespace(fork=fork, interrupt=lambda: None, close=lambda: None)
+
+    templates(False).wait_until_warm()
+    monkeypatch.setattr("peersweep.session.Template", borrowed)
+    monkeypatch.setattr("peersweep.commands.signal.signal", lambda *_: None)
+
+    def run(machine: str | dict[str, Any], **flags: Any) -> Report:
+        name = machine if isinstance(machine, str) else machine_file(tmp_path, **machine)
+        asked, chosen = options.read(machine=name, **{"seed": 7} | flags)
+        return commands.carry_out(asked, chosen, str(tmp_path / "out"), None)[0]
+
+    return run
+
+
+@pytest.fixture
+def replay(
+    sweep: Any, tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> Callable[[str], tuple[int, Report]]:
+    """Runs a command as it was printed, and gives its exit status and its report."""
+
+    def run(line: str) -> tuple[int, Report]:
+        program, *words = shlex.split(line)
+        assert program == "peersweep"
+        capsys.readouterr()
+        status = cli.app([*words, "--json", "--out", str(tmp_path / "replay")], standalone_mode=False)
+        return status, msgspec.json.decode(capsys.readouterr().out, type=Report)
 
     return run

@@ -9,10 +9,8 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from peersweep import judge
+from peersweep.checks import CHECK_NAMES, GROUP_CHECKS, PAIR_CHECKS
 from peersweep.model import (
-    GROUP_CHECKS,
-    MISTAKES,
-    PAIR_CHECKS,
     STACKS,
     Change,
     Cure,
@@ -69,7 +67,7 @@ def sweep(
         virtual=False,
         verdict="limit" if no_peer else "pass",
         seed=7,
-        options=Options(size=SIZE),
+        options=Options(size=SIZE, checks=CHECK_NAMES),
         host=Host(
             system="Linux 6.8", driver=driver, cuda="13.0", installed=count, libraries={"cupy": "14.2"}
         ),
@@ -103,7 +101,7 @@ def _cases(count: int, links: list[Link], gbps: float) -> Iterator[Outcome]:
         yield outcome(check, everyone[:n], verified_bytes=SIZE, gbps=speeds)
     extra = "The rank after the last GPU gets an invalid device ordinal"
     yield outcome("ranks", everyone, "reproduced", error="invalid_ordinal", extra_rank=True, detail=extra)
-    for check in MISTAKES:
+    for check in ("wrong_device", "offset_devices"):
         yield outcome(check, everyone, "reproduced", error="illegal_access", detail=f"The symptom of {check}")
 
 

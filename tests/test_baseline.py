@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from peersweep.checks import CHECK_NAMES
 from peersweep.errors import UsageError
 from peersweep.model import Options
 from peersweep.report import baseline
@@ -18,7 +19,7 @@ def texts(before, after):
 
 
 def asked(count=4, size=SIZE, **options):
-    return sweep(count, options=Options(size=size, **options))
+    return sweep(count, options=Options(size=size, **{"checks": CHECK_NAMES} | options))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_bandwidth_must_fall_beyond_the_noise():
 
 
 def test_bandwidth_is_not_judged_on_short_transfers_or_shared_gpus():
-    small = Options(size=16384)
+    small = Options(size=16384, checks=CHECK_NAMES)
     assert worse(sweep(options=small), sweep(options=small, gbps=1)) == []
     assert worse(sweep(options=small, virtual=True), sweep(options=small, virtual=True, gbps=1))
     assert worse(sweep(), sweep(options=Options(size=SIZE // 2), gbps=1)) == []

@@ -13,9 +13,9 @@ from typing import Any
 
 import pytest
 
+from peersweep.checks import CHECK_NAMES
 from peersweep.errors import CODES, ERRORS
 from peersweep.explain import describe, read, text, to_json
-from peersweep.model import CHECK_NAMES
 
 SAMPLES = Path(__file__).parent / "samples" / "logs"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import pytest
 
 from peersweep.errors import ErrorName
-from peersweep.explain import conclude, read
+from peersweep.explain import read
+from peersweep.explain.conclusion import conclude
 from peersweep.model import Finding, Gpu, Outcome, Report, Stats, Verdict
 
 ILLEGAL = "CUDA error: an illegal memory access was encountered"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from peersweep.model import Change, Finding, Options
 from peersweep.report import junit, markdown, page
-from peersweep.report.text import one_line
+from peersweep.text import one_line
 from reports import HOSTILE, amend, corrupting, hostile, printed, sweep, words
 
 RENDERERS = [page.render, markdown.render, junit.render, printed]

@@ -12,7 +12,7 @@ import pytest
 import peersweep_kernels as kernels
 from peersweep.errors import CudaError
 from peersweep.virtual.spec import MachineFile
-from peersweep.worker import Died, Hung
+from peersweep.workers.worker import Died, Hung
 from test_conformance import (
     SIZE,
     WORDS,

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from peersweep import __version__
 from peersweep.errors import UsageError
 from peersweep.flags import HELP
+from peersweep.text import one_line
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 machine_app = typer.Typer(help="Virtual machines: the presets, and models of real ones.")
@@ -187,7 +188,7 @@ def main() -> None:
         sys.exit(130)
     except (UsageError, typer.TyperException) as error:
         cause = str(error) if isinstance(error, UsageError) else error.format_message()
-        print("peersweep:", "".join(c if c.isprintable() else " " for c in cause), file=sys.stderr)
+        print("peersweep:", one_line(cause), file=sys.stderr)
         sys.exit(2)
     except Exception as error:  # Python's own status would be 1, which accuses the machine
         sys.excepthook(type(error), error, error.__traceback__)

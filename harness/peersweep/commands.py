@@ -11,20 +11,21 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from peersweep import explain, options
-from peersweep.checks import check_named
+from peersweep.checks import CHECK_NAMES, CHECKS
 from peersweep.errors import UsageError
+from peersweep.explain.conclusion import conclude
 from peersweep.host.inventory import Inventory
 from peersweep.judge import exit_status
 from peersweep.machine import Machine, choose
-from peersweep.model import CHECK_NAMES, Case, Options, Report, Via
+from peersweep.model import Case, Options, Report, Via
 from peersweep.plan import Plan
-from peersweep.pool import Pool, Stopped
 from peersweep.progress import Ticker
 from peersweep.report import store, terminal
 from peersweep.session import Session
-from peersweep.template import Template
 from peersweep.virtual.topology import recorded
-from peersweep.worker import GRACE
+from peersweep.workers.pool import Pool, Stopped
+from peersweep.workers.template import Template
+from peersweep.workers.worker import GRACE
 
 
 def sweep(json: bool, out: str | None, baseline: str | None, **flags: Any) -> int:
@@ -36,7 +37,7 @@ def run(
     check: str, devices: str, with_gpus: str | None, via: str | None, gpus: int | None, json: bool,
     out: str | None, **flags: Any,
 ) -> int:  # fmt: skip
-    chosen = check_named(options.one_of("check", check, CHECK_NAMES))
+    chosen = CHECKS[options.one_of("check", check, CHECK_NAMES)]
     own = options.gpu_list("--devices", devices)
     company = options.gpu_list("--with-gpus", with_gpus) if with_gpus else ()
     if chosen.kind == "pair" and len(own) > 2:
@@ -74,8 +75,8 @@ def settle(explanation: explain.Explanation, json: bool, out: str | None, **flag
     """`explain --run`. With --json, standard output belongs to the explanation."""
     report, folder = carry_out(*options.read(checks=",".join(explanation.checks), **flags), out, None)
     console = Console(stderr=json, markup=False, highlight=False, soft_wrap=True)
-    terminal.show(report, console)  # FOLDER
-    console.print("\n" + explain.conclude(explanation, report))
+    terminal.show(report, console, folder)
+    console.print("\n" + conclude(explanation, report))
     return exit_status(report)
 
 
@@ -121,5 +122,5 @@ def _show(report: Report, folder: Path, json: bool) -> int:
     if json:
         print(store.as_json(report), end="")
     else:
-        terminal.show(report, Console())  # FOLDER
+        terminal.show(report, Console(), folder)
     return exit_status(report)

@@ -223,3 +223,8 @@ ERRORS: dict[ErrorName, Kind] = {
         "whether the machine has any part in it.",
     ),
 }
+
+
+def message_of(error: CudaError) -> str:
+    """The same words, whichever library raised it."""
+    return CODES[error.code].message if error.code in CODES else " ".join(error.message.split())[:300]

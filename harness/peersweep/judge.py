@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
-from peersweep.model import GROUP_CHECKS, Case, Onset, Outcome, Pair, Report, StackName, Symptom, Verdict
+from peersweep.checks import GROUP_CHECKS
+from peersweep.model import Case, Onset, Outcome, Pair, Report, StackName, Symptom, Verdict
 from peersweep.seen import Seen
 
 SEVERITY: tuple[Verdict, ...] = ("skip", "pass", "reproduced", "limit", "error", "fault")
@@ -157,4 +158,5 @@ def exit_status(report: Report) -> int:
         return 1
     if report.verdict == "error":
         return 3
-    return int(report.verdict == "limit" and report.options.fail_on == "limit")
+    # Against a baseline, a limit is a failure only where it is new, and then it is among the changes.
+    return int(report.verdict == "limit" and report.options.fail_on == "limit" and report.changes is None)

@@ -7,18 +7,9 @@ from pathlib import Path
 from peersweep import virtual
 from peersweep.host.sysfs import nvidia_gpus
 from peersweep.virtual import spec
+from peersweep.workers.order import Timing
 
 MIB = 1 << 20
-
-
-@dataclass(frozen=True)
-class Timing:
-    """How often a timed transfer runs. The defaults are nvbandwidth's, and p2pBandwidthLatencyTest's."""
-
-    warm_ups: int = 4
-    transfers: int = 16  # in a sample
-    samples: int = 3
-    pings: int = 100
 
 
 @dataclass(frozen=True)
@@ -33,7 +24,7 @@ class Machine:
     notes: tuple[str, ...] = ()
     size: int = 256 * MIB
     timeout: float = 60.0
-    timing: Timing = Timing()
+    timing: Timing = field(default_factory=Timing)
     judged_size: int = 64 * MIB  # a smaller transfer measures latency rather than the link
 
 

@@ -18,10 +18,7 @@ Pair = tuple[int, int]
 Gpus = tuple[int, ...]
 
 STACKS: tuple[StackName, ...] = ("cupy", "numba")
-PAIR_CHECKS = ("peer_access", "narrow_as", "peer_add", "peer_copy", "peer_ipc", "bandwidth")
-GROUP_CHECKS = ("peer_mesh", "allreduce_direct", "allreduce_staged", "allreduce_nccl", "ranks")
-MISTAKES = ("wrong_device", "offset_devices")
-CHECK_NAMES = PAIR_CHECKS + GROUP_CHECKS + MISTAKES
+STACK_NAMES: dict[StackName, str] = {"cupy": "CuPy", "numba": "Numba"}
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -30,7 +27,7 @@ class Options(Struct, frozen=True, kw_only=True):
     machine: str = "real"  # or a preset's name, or a machine file's path
     gpus: int | None = None
     devices: Gpus | None = None
-    checks: tuple[str, ...] = CHECK_NAMES
+    checks: tuple[str, ...] = ()
     stacks: tuple[StackName, ...] = STACKS
     seed: int = 0
     repeat: int = 1

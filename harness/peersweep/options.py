@@ -6,9 +6,10 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from peersweep.checks import CHECK_NAMES
 from peersweep.errors import UsageError
 from peersweep.machine import Machine, choose
-from peersweep.model import CHECK_NAMES, STACKS, Gpus, Options
+from peersweep.model import STACKS, Gpus, Options
 
 SMALLEST, LARGEST = 1 << 10, 64 << 30
 MOST = 100_000  # GPUs, repeats, seconds or GB/s

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, product
 
-from peersweep.checks import all_checks, check_named
+from peersweep.checks import CHECKS
 from peersweep.model import Case, Gpus, Options, Pair, StackName
 
 
@@ -19,12 +19,10 @@ class Plan:
 
     def cases(self) -> list[Case]:
         stacks = self.options.stacks if self.gpus else ()
-        return [
-            case for stack in stacks for case in self._cases(stack) if stack in check_named(case.check).stacks
-        ]
+        return [case for stack in stacks for case in self._cases(stack) if stack in CHECKS[case.check].stacks]
 
     def _cases(self, stack: StackName) -> Iterator[Case]:
-        chosen = {name: check for name, check in all_checks().items() if name in self.options.checks}
+        chosen = {name: check for name, check in CHECKS.items() if name in self.options.checks}
         alone: list[Gpus] = [(gpu,) for gpu in self.gpus]
         pairs: list[Gpus] = [pair for a, b in rounds(self.gpus) for pair in ((a, b), (b, a))]
         for timed, devices, (name, check) in product((False, True), alone + pairs, chosen.items()):
@@ -33,7 +31,7 @@ class Plan:
             if check.kind == "pair" and check.timed == timed and applies:
                 others = tuple(gpu for gpu in self.gpus if gpu not in devices)
                 yield Case(check=name, stack=stack, devices=devices, with_gpus=others)
-        for name, check in all_checks().items():
+        for name, check in CHECKS.items():
             if name in chosen and check.kind == "group":
                 for count in range(1, len(self.gpus) + 1):
                     yield Case(check=name, stack=stack, devices=self.gpus[:count])
@@ -44,13 +42,13 @@ class Plan:
                 yield Case(check=name, stack=stack, devices=self.gpus if check.least_gpus > 1 else ends)
 
     def provokes(self, case: Case) -> bool:
-        return check_named(case.check).provokes(case.devices, self.can_peer)
+        return CHECKS[case.check].provokes(case.devices, self.can_peer)
 
     def can_peer(self, a: int, b: int) -> bool:
         return (a, b) in self.peers
 
     def reason_to_skip(self, case: Case) -> str | None:
-        check, provokes = check_named(case.check), self.provokes(case)
+        check, provokes = CHECKS[case.check], self.provokes(case)
         if len(case.devices) < max(check.least_gpus, 1 + (not check.control)):
             return "it needs a second GPU"
         if not self.options.provoke and (provokes or case.check == "peer_mesh"):
@@ -82,7 +80,7 @@ def stages(cases: list[Case]) -> Iterator[list[list[Case]]]:
     """Stages run one after another, the batches of a stage side by side, and a batch under one lease."""
 
     def stage_of(case: Case) -> object:
-        check = check_named(case.check)
+        check = CHECKS[case.check]
         return (case.stack, check.timed, len(case.devices)) if check.kind == "pair" else case
 
     for _, stage in groupby(cases, stage_of):

@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 
 from peersweep import options, startup
-from peersweep.checks import check_named
+from peersweep.checks import CHECKS
 from peersweep.errors import UsageError
 from peersweep.flags import HELP
 from peersweep.judge import exit_status
@@ -73,7 +73,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if SUITE in metafunc.definition.path.resolve().parents
         else ()
     ):
-        cases = [case for case in _conductor(metafunc.config).cases() if check_named(case.check).kind == kind]
+        cases = [case for case in _conductor(metafunc.config).cases() if CHECKS[case.check].kind == kind]
         metafunc.parametrize(kind, cases, ids=_id)
 
 
@@ -104,7 +104,8 @@ def verify(request: pytest.FixtureRequest) -> Callable[[Case], None]:
         code = f" {outcome.code}" if outcome.code else ""
         where = " on pair [{}, {}]".format(*outcome.pair) if outcome.pair else ""
         seen = f"{outcome.error}{code}{where}: {outcome.detail}"
-        if outcome.verdict == "limit" and request.config.getoption(_dest("fail_on")) != "limit":
+        strict = request.config.option.fail_on == "limit" and not request.config.option.baseline
+        if outcome.verdict == "limit" and not strict:
             pytest.xfail(seen)
         if outcome.verdict not in ("pass", "reproduced"):
             label = (
@@ -130,7 +131,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
         report, folder = config.stash[RESULT]
         console = Console(force_terminal=terminalreporter.hasmarkup)
         with console.capture() as summary:
-            terminal.show(report, console)  # FOLDER
+            terminal.show(report, console, folder)
         terminalreporter.section("peersweep")
         terminalreporter.write(summary.get())
 
@@ -178,7 +179,7 @@ def _case(item: pytest.Item) -> Any:
 
 
 def _id(case: Case) -> str:
-    kind = check_named(case.check).kind
+    kind = CHECKS[case.check].kind
     if kind == "pair":
         gpus = "-to-".join(f"gpu{gpu}" for gpu in case.devices) + "-alone" * (len(case.devices) == 1)
         return f"{case.check}-{gpus}-{case.stack}"

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from peersweep.model import Case, Outcome
-from peersweep.report.text import one_line
+from peersweep.text import one_line
 
 LINE_EVERY = 5.0  # seconds
 

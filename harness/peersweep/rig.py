@@ -1,18 +1,18 @@
 """What checks are written against, inside a worker: guarded buffers, announced transfers, proven compares."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, Literal
 
 import peersweep_kernels as kernels
-from peersweep import worker
-from peersweep.errors import CudaError, name_of
-from peersweep.machine import Timing
-from peersweep.model import Case, Gpus, Pair, Symptom, Via
+from peersweep.errors import CudaError, message_of, name_of
+from peersweep.model import Gpus, Pair, Symptom, Via
 from peersweep.seen import Seen, Skip, Step
 from peersweep.stacks import Stack
+from peersweep.workers import worker
+from peersweep.workers.order import Order
 from peersweep_kernels import BLANK_RECORD, GUARD_BYTES, POISON_BYTE, Comparison, Dtype, Launch, Window
 
 WORD = 4
@@ -20,17 +20,6 @@ HEAD = 8192  # an allocation holds a compare's record, and from here on guard, d
 ALREADY_ENABLED, NOT_ENABLED = 704, 705
 
 Role = Literal["source", "target"]
-
-
-@dataclass(frozen=True)
-class Order:
-    """One attempt at a case."""
-
-    case: Case
-    seed: int
-    size: int
-    timing: Timing
-    hanging: Mapping[Step, str] = field(default_factory=dict)  # paths not to wait for again, and why
 
 
 @dataclass(frozen=True)
@@ -183,7 +172,7 @@ class Rig:
         comparison = Comparison.read(record, buffer.count, buffer.seed)
         if not comparison.ran:
             raise RuntimeError("the compare kernel never ran")
-        pair, via = step or ((buffer.gpu, buffer.gpu), None)
+        pair, via = step or (None, None)
         if complaint := _complaint(comparison, buffer):
             self.seen.symptoms.append(Symptom("wrong_data", complaint, None, pair, via))
             return False
@@ -205,7 +194,7 @@ class Rig:
         except Skip as skip:
             seen.skipped = str(skip)
         except CudaError as error:
-            seen.blame(Symptom(name_of(error.code), str(error), error.code))
+            seen.blame(Symptom(name_of(error.code), message_of(error), error.code))
         except Exception as error:
             seen.blame(Symptom("other", " ".join(f"{type(error).__name__}: {error}".split())[:300]))
         seen.step = None

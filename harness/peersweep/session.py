@@ -18,16 +18,17 @@ from peersweep.host import libraries, nvml, troubles
 from peersweep.host.inventory import Inventory
 from peersweep.host.troubles import Trouble
 from peersweep.judge import Judge
-from peersweep.leases import Leases
 from peersweep.machine import Machine
 from peersweep.model import Case, Finding, Gpus, Options, Report, Stats
 from peersweep.plan import Plan
-from peersweep.pool import Pool, Stopped
 from peersweep.report import baseline, store, terminal
-from peersweep.runner import Runner
 from peersweep.sweep import Sweep
-from peersweep.template import Template
-from peersweep.worker import GRACE
+from peersweep.text import named
+from peersweep.workers.leases import Leases
+from peersweep.workers.pool import Pool, Stopped
+from peersweep.workers.runner import Runner
+from peersweep.workers.template import Template
+from peersweep.workers.worker import GRACE
 
 
 class Session:
@@ -86,7 +87,7 @@ class Session:
         self._note(troubles.of_the_driver(inventory, report.gpus))
         self._note(troubles.of_the_gpus(report.gpus))
         self._note(troubles.of_the_fabric(inventory, report.gpus))
-        if self._baseline and self.usable:
+        if self._baseline:
             baseline.check(
                 self._baseline,
                 replace(report, options=replace(options, size=options.size or self._machine.size)),
@@ -222,9 +223,7 @@ class Session:
             if not gpus:
                 self.report.notes.append(text)
                 continue
-            text += (
-                f" Nothing more ran on {wording.named(gpus)}: a reset is needed (nvidia-smi -r, or a reboot)."
-            )
+            text += f" Nothing more ran on {named(gpus)}: a reset is needed (nvidia-smi -r, or a reboot)."
             hangs = (found for found in findings if found.error == "hang" and set(found.devices) & set(gpus))
             if finding := next(hangs, None):
                 finding.details.append(text)

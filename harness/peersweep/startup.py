@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from peersweep.diagnosis.wording import STACK_NAMES, listed, named
 from peersweep.errors import ERRORS, UsageError
 from peersweep.host.inventory import Inventory
 from peersweep.host.troubles import Trouble
 from peersweep.machine import MIB
-from peersweep.model import Case, Gpu, Gpus, Options, Outcome, StackName
+from peersweep.model import STACK_NAMES, Case, Gpu, Gpus, Options, Outcome, StackName
 from peersweep.options import SMALLEST
-from peersweep.runner import Runner
+from peersweep.text import listed, named
+from peersweep.workers.runner import Runner
 
 CONTEXT = 600 * MIB  # what one process's context may take of a GPU
 BUFFERS = 3  # on one GPU at a time: a source, a target, and the one that another process shares
@@ -82,11 +82,11 @@ def troubles(failed: list[Outcome], broken: set[StackName]) -> Iterator[Trouble]
     for outcomes in ways.values():
         first, gpus = outcomes[0], tuple(sorted({outcome.devices[0] for outcome in outcomes}))
         stacks = listed(sorted({STACK_NAMES[outcome.stack] for outcome in outcomes}))
-        error = first.error or "other"
+        error, code = first.error or "other", f" (error {first.code})" if first.code else ""
         yield Trouble(
             "error" if first.verdict == "skip" else first.verdict,
             error,
-            f"{stacks} could not start on {named(gpus)}: {first.detail.rstrip('.')}.",
+            f"{stacks} could not start on {named(gpus)}: {first.detail.rstrip('.')}{code}.",
             ERRORS[error].next_step,
             gpus,
             code=first.code,

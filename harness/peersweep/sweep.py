@@ -7,19 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from peersweep import speed
-from peersweep.checks import check_named
+from peersweep.checks import CHECKS
 from peersweep.diagnosis.lab import OutOfBudget, gpus_of
 from peersweep.diagnosis.localise import FIRST_TRIES
-from peersweep.diagnosis.wording import named
 from peersweep.host import nvml
 from peersweep.host.inventory import Inventory
 from peersweep.judge import Floor, combined, skipped
 from peersweep.machine import MIB, Machine
 from peersweep.model import Case, Outcome, Pair, Report, Xid
 from peersweep.plan import Plan, stages
-from peersweep.pool import Pool, Stopped
-from peersweep.runner import Runner
 from peersweep.seen import Step
+from peersweep.text import named
+from peersweep.workers.pool import Pool, Stopped
+from peersweep.workers.runner import Runner
 
 PROVOKED_XIDS = (13, 31, 43, 45)  # what an illegal access logs, and the clean-up after it
 SHORTEST_WAIT = 3.0
@@ -155,12 +155,12 @@ class Sweep:
             if end.error == "too_many_peers":
                 if (
                     case.devices == end.devices
-                    and check_named(case.check).kind == "pair"
+                    and CHECKS[case.check].kind == "pair"
                     and case.check != end.check
                 ):
                     reason = reason or "no peer slot is left for this pair"
             elif set(end.devices) <= set(case.devices) and (
-                case.check == end.check or check_named(end.check).kind == "pair"
+                case.check == end.check or CHECKS[end.check].kind == "pair"
             ):
                 reason = reason or f"{end.check} is known to hang on {named(end.devices)}"
         return skipped(case, reason) if reason else None

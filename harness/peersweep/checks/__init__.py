@@ -3,13 +3,12 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
 from typing import Literal
 
 from peersweep.model import STACKS, Gpus, StackName, Via
 from peersweep.rig import Rig
-from peersweep.trial import Trial
+from peersweep.workers.trial import Trial
 
 Peers = Callable[[int, int], bool]
 
@@ -20,7 +19,7 @@ class Check:
 
     conduct: Callable[[Trial], None]
     kind: Literal["start", "pair", "group", "mistake"]
-    order: int  # the gentlest run first
+    order: int
     stacks: tuple[StackName, ...] = STACKS
     vias: tuple[Via, ...] = ()  # the kinds of transfer that can be run apart
     control: bool = True  # a pair check that also runs on each GPU alone
@@ -40,12 +39,13 @@ def in_own_worker(work: Callable[[Rig], None]) -> Callable[[Trial], None]:
     return lambda trial: trial.call(trial.worker(trial.case.check, trial.case.devices), work)
 
 
-@cache
-def all_checks() -> dict[str, Check]:
+def _discover() -> dict[str, Check]:
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
     checks = {name: import_module(f"{__name__}.{name}").CHECK for name in names}
     return dict(sorted(checks.items(), key=lambda item: item[1].order))
 
 
-def check_named(name: str) -> Check:
-    return all_checks()[name]
+CHECKS = _discover()
+CHECK_NAMES = tuple(name for name, check in CHECKS.items() if check.kind != "start")
+PAIR_CHECKS = tuple(name for name, check in CHECKS.items() if check.kind == "pair")
+GROUP_CHECKS = tuple(name for name, check in CHECKS.items() if check.kind == "group")

@@ -19,4 +19,4 @@ def provokes(gpus: Gpus, can_peer: Peers) -> bool:
     return not all(can_peer(*pair) for pair in chain(*tree(gpus)))
 
 
-CHECK = Check(conduct=in_pair_worker(run), kind="group", order=24, timed=True, provokes=provokes)
+CHECK = Check(conduct=in_pair_worker(run), kind="group", order=21, timed=True, provokes=provokes)

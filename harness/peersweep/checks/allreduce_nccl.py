@@ -6,7 +6,6 @@ from itertools import permutations
 
 from peersweep.checks import Check, in_own_worker
 from peersweep.checks._allreduce import Operands, measure, operands, wait_for
-from peersweep.host.libraries import nccl_install_line
 from peersweep.rig import Rig
 from peersweep.seen import Skip, Step
 
@@ -15,7 +14,7 @@ def run(rig: Rig) -> None:
     from peersweep.stacks import nccl  # imports CuPy, which the parent must not
 
     if not nccl.available():
-        raise Skip(f"NCCL is not installed: {nccl_install_line()}")
+        raise Skip(f"NCCL is not installed: {nccl.INSTALL}")
     for pair in permutations(rig.devices, 2) if rig.order.case.nccl_p2p else ():
         if reason := rig.order.hanging.get(Step(pair, "copy")):
             raise Skip(reason)
@@ -34,5 +33,5 @@ def run(rig: Rig) -> None:
 
 
 CHECK = Check(
-    conduct=in_own_worker(run), kind="group", order=22, stacks=("cupy",), timed=True, own_worker=True
+    conduct=in_own_worker(run), kind="group", order=23, stacks=("cupy",), timed=True, own_worker=True
 )

@@ -9,4 +9,4 @@ def run(rig: Rig) -> None:
     by_tree(rig, direct=False)
 
 
-CHECK = Check(conduct=in_pair_worker(run), kind="group", order=21, timed=True)
+CHECK = Check(conduct=in_pair_worker(run), kind="group", order=22, timed=True)

@@ -6,7 +6,7 @@ import peersweep_kernels as kernels
 from peersweep.checks import Check
 from peersweep.rig import Buffer, Rig
 from peersweep.seen import Skip, Step
-from peersweep.trial import Trial
+from peersweep.workers.trial import Trial
 
 
 def conduct(trial: Trial) -> None:

@@ -3,7 +3,8 @@
 from peersweep.checks import Check
 from peersweep.model import Symptom
 from peersweep.rig import Rig
-from peersweep.trial import Trial
+from peersweep.seen import Step
+from peersweep.workers.trial import Trial
 
 
 def conduct(trial: Trial) -> None:
@@ -16,7 +17,7 @@ def conduct(trial: Trial) -> None:
 
 
 def work_alone(rig: Rig, gpu: int) -> None:
-    rig.verify(rig.filled(gpu, "source", rig.count))
+    rig.verify(rig.filled(gpu, "source", rig.count), Step((gpu, gpu), None))
     if strays := set(rig.contexts()) - {gpu}:
         detail = f"the process that selected GPU {gpu} has a context on GPU {min(strays)} too"
         rig.seen.blame(Symptom("stray_context", detail))
@@ -26,4 +27,4 @@ def select(rig: Rig, rank: int) -> None:
     rig.stack.use(rank)
 
 
-CHECK = Check(conduct=conduct, kind="group", order=20)
+CHECK = Check(conduct=conduct, kind="group", order=24)

@@ -2,7 +2,7 @@
 
 from peersweep.checks import Check
 from peersweep.rig import Rig
-from peersweep.trial import Trial
+from peersweep.workers.trial import Trial
 
 
 def allocate(rig: Rig) -> None:

@@ -7,7 +7,7 @@ import peersweep_kernels as kernels
 from peersweep.checks import Check
 from peersweep.model import Symptom
 from peersweep.rig import Rig
-from peersweep.trial import Trial
+from peersweep.workers.trial import Trial
 
 UNMAPPED = 1 << 32  # a small overrun lands in mapped memory; CUDA allocates nowhere near here
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from peersweep.checks import PAIR_CHECKS
 from peersweep.diagnosis.lab import gpus_of, smallness
 from peersweep.errors import ErrorName
-from peersweep.model import PAIR_CHECKS, Case, Gpus, Outcome, Pair, StackName, Symptom, Verdict, Via
+from peersweep.model import Case, Gpus, Outcome, Pair, StackName, Symptom, Verdict, Via
 
 
 class Sighting(NamedTuple):
@@ -70,6 +71,8 @@ class Cause:
         """Whether a bad GPU accounts for a failure at any site it is part of, and any cause for a group's."""
         if sighting.outcome.verdict != self.verdict or _kind(sighting.symptom.error) != _kind(self.error):
             return False
+        if self.verdict == "error":  # no answer is no answer, wherever it was not given
+            return True
         if sighting.site:
             return len(self.site) == 1 and self.site[0] in sighting.site
         return any(set(site) <= set(sighting.outcome.devices) for site in self.sites)

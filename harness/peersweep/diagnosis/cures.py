@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import permutations
 
+from peersweep.checks import PAIR_CHECKS
 from peersweep.diagnosis.causes import Cause
 from peersweep.diagnosis.lab import Lab, OutOfBudget, moved
 from peersweep.diagnosis.localise import patience
 from peersweep.diagnosis.shrink import largest_avoiding
-from peersweep.model import PAIR_CHECKS, Case, Gpus, Outcome, Pair, Remedy, StackName
+from peersweep.model import Case, Gpus, Outcome, Pair, Remedy, StackName
 
 PEER_SLOTS = 8
+PROOF_TRIES = 10  # for each of a good set's many cases, where a fault comes and goes
 ROUNDS = 4  # a good set can turn out to hold a fault that the sweep had not reached
 
 BadSets = set[frozenset[int]]
@@ -49,7 +51,9 @@ class Pharmacy:
     def _run(self, *cases: Case) -> Outcome:
         if cases not in self._tried:
             tries = max((patience(fault) for fault in self.faults if fault.failures < fault.tries), default=1)
-            self._tried[cases] = self.lab(cases, tries, until_failure=True, hangs=False)
+            self._tried[cases] = self.lab(
+                cases, tries if len(cases) == 1 else min(tries, PROOF_TRIES), until_failure=True, hangs=False
+            )
         return self._tried[cases]
 
     def _works(self, *cases: Case) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from peersweep.diagnosis.cures import PEER_SLOTS
-from peersweep.diagnosis.wording import listed, named
 from peersweep.model import Finding, Gpu, Report
+from peersweep.text import listed, named
 
 DATA_PATH = ("wrong_data", "hang", "illegal_access", "crash", "slow", "link_error")
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from peersweep.checks import PAIR_CHECKS
 from peersweep.diagnosis.causes import Cause, Sighting, alike, sightings_in
 from peersweep.diagnosis.lab import Lab, OutOfBudget, moved, smallness
 from peersweep.diagnosis.shrink import shrink
-from peersweep.model import PAIR_CHECKS, Case, Outcome, StackName, Via
+from peersweep.model import Case, Outcome, StackName, Via
 
 CHECK_FOR: dict[Via | None, str] = {
     "read": "narrow_as", "write": "narrow_as", "copy": "peer_copy", "staged": "peer_copy", "ipc": "peer_ipc",
@@ -17,6 +18,8 @@ CHECK_FOR: dict[Via | None, str] = {
 DIRECT: tuple[Via, ...] = ("read", "write", "copy", "ipc")
 
 FIRST_TRIES, MORE_TRIES, MOST_TRIES = 3, 30, 100
+GROUP = 3  # sorts after a site of one GPU or two
+HIGHEST_RATE = 0.3  # a fault that failed every try may still be rare in a case that moves less data
 MISS = 0.001  # the accepted chance that a fault stays hidden through all of a case's tries
 
 
@@ -28,23 +31,19 @@ def localise(outcomes: Iterable[Outcome], lab: Lab, stacks: tuple[StackName, ...
     causes = []
     while left:
         # Single GPUs come first and groups last, since each may account for those after it.
-        size = min(len(sighting.site) or 3 for sighting in left)
-        group = alike([sighting for sighting in left if (len(sighting.site) or 3) == size])[0]
-        cause = Cause.of(group)
+        size = min(len(sighting.site) or GROUP for sighting in left)
+        cause = Cause.of(alike([sighting for sighting in left if (len(sighting.site) or GROUP) == size])[0])
         if cause.verdict != "error" and not cause.witness.extra_rank:
             try:
                 Inquiry(cause, lab).run(controlled, stacks)
             except OutOfBudget as reason:
                 cause.cut_short = str(reason)
-        if cause.verdict == "error":  # no answer is no answer, wherever it was not given
-            group = [s for s in left if s.outcome.verdict == "error" and s.symptom.error == cause.error]
-        elif len(cause.site) == 1 or size == 3:
-            group = [] if cause.verdict == "fault" and not cause.witness.extra_rank else group
-        own = {id(sighting) for sighting in group} | {id(s) for s in left if cause.explains(s)}
-        own = own or {id(sighting) for sighting in cause.sightings}
-        cause.sightings = [sighting for sighting in left if id(sighting) in own]
+        # What turned out to be a bad GPU, or a smaller group, keeps only the sightings that it explains.
+        kept = set(map(id, cause.sightings)) if len(cause.site) != 1 and size != GROUP else set()
+        kept |= {id(sighting) for sighting in left if cause.explains(sighting)}
+        cause.sightings = [sighting for sighting in left if id(sighting) in kept]
         cause.stacks |= {sighting.outcome.stack: True for sighting in cause.sightings}
-        left = [sighting for sighting in left if id(sighting) not in own]
+        left = [sighting for sighting in left if id(sighting) not in kept]
         causes.append(cause)
     return causes
 
@@ -53,11 +52,8 @@ def patience(cause: Cause) -> int:
     """How many tries in a row must pass before a case is believed free of this cause."""
     if cause.verdict != "fault" or cause.error == "slow":
         return 1
-    if cause.failures == cause.tries:
-        return FIRST_TRIES
-    return min(
-        MOST_TRIES, max(FIRST_TRIES, math.ceil(math.log(MISS) / math.log(1 - cause.failures / cause.tries)))
-    )
+    rate = min(cause.failures / cause.tries, HIGHEST_RATE)
+    return min(MOST_TRIES, math.ceil(math.log(MISS) / math.log(1 - rate)))
 
 
 class Inquiry:
@@ -70,10 +66,7 @@ class Inquiry:
     def run(self, controlled: set[int], stacks: tuple[StackName, ...]) -> None:
         cause = self.cause
         if cause.verdict == "limit" and cause.error != "too_many_peers":
-            self._adopt(
-                replace(cause.witness, devices=cause.symptom.pair or cause.witness.devices, with_gpus=())
-            )
-            cause.smallest = len(cause.witness.devices) == 2 and not cause.witness.with_gpus
+            cause.smallest = self._adopt(moved(cause.witness, min(cause.pairs, key=sorted), ()))
             return
         if cause.verdict == "fault":
             self._to_pair_check()

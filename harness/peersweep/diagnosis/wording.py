@@ -1,13 +1,13 @@
 """A cause in words, and the command that shows it again."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from peersweep.diagnosis.causes import Cause
 from peersweep.errors import ErrorName
-from peersweep.model import Case, Gpu, Gpus, Options, Via
+from peersweep.model import STACK_NAMES, Case, Gpu, Gpus, Options, Via
+from peersweep.text import listed, named
 
-STACK_NAMES = {"cupy": "CuPy", "numba": "Numba"}
 TRANSFERS: dict[Via, str] = {
     "read": "kernel reads",
     "write": "kernel writes",
@@ -32,15 +32,6 @@ SUFFERS: dict[ErrorName, str] = {
     "illegal_access": "hits an illegal access",
     "peer_unsupported": "is refused peer access",
 }
-
-
-def listed(words: Sequence[object]) -> str:
-    *rest, last = map(str, words)
-    return f"{', '.join(rest)} and {last}" if rest else last
-
-
-def named(gpus: Sequence[int]) -> str:
-    return f"GPU{'s' * (len(gpus) > 1)} {listed(gpus)}"
 
 
 def summary(cause: Cause, gpus: Mapping[int, Gpu]) -> str:
@@ -78,7 +69,7 @@ def summary(cause: Cause, gpus: Mapping[int, Gpu]) -> str:
 def details(cause: Cause, right_pairs: set[Gpus]) -> Iterator[str]:
     """`right_pairs` are those whose every case passed."""
     if cause.verdict == "fault" and not cause.witness.extra_rank:
-        stacks = listed([f"on {STACK_NAMES[stack]}" for stack in sorted(cause.stacks) if cause.stacks[stack]])
+        stacks = listed(f"on {STACK_NAMES[stack]}" for stack in sorted(cause.stacks) if cause.stacks[stack])
         seen = cause.symptom.detail[:1].upper() + cause.symptom.detail[1:].rstrip(".")
         yield f"{seen}, in {cause.failures} of {cause.tries} tries, {stacks}."
         if cause.failures == 1 < cause.tries:
@@ -87,8 +78,7 @@ def details(cause: Cause, right_pairs: set[Gpus]) -> Iterator[str]:
     elif cause.verdict == "error" and cause.error == "slow":
         yield f"{cause.symptom.detail}."
     if len(cause.pairs) > 1:
-        shown = ", ".join(f"{a}→{b}" for a, b in cause.pairs[:8]) + (", …" if len(cause.pairs) > 8 else "")
-        yield f"{len(cause.pairs)} ordered pairs {'fail' if cause.verdict == 'fault' else 'are'} alike: {shown}."
+        yield f"{len(cause.pairs)} ordered pairs are alike: {listed(map(list, cause.pairs), most=4)}."
     if cause.cut_short:
         yield f"{cause.cut_short}, so this may not be the smallest case."
 

@@ -1,8 +1,9 @@
 """Whether a sweep explains a log: the closing lines of `explain --run`."""
 
+from peersweep.checks import CHECKS, GROUP_CHECKS
 from peersweep.errors import ERRORS, ErrorName
 from peersweep.explain.explanation import Explanation, Seen
-from peersweep.model import GROUP_CHECKS, MISTAKES, Finding, Report
+from peersweep.model import Finding, Report
 
 _DEMONSTRATIONS: dict[tuple[str, ErrorName], str] = {
     ("ranks", "invalid_ordinal"): "starting more ranks than there are GPUs",
@@ -53,7 +54,7 @@ def _unanswered(seen: Seen, report: Report) -> list[str]:
     """The checks whose silence proves nothing. A demonstration is no evidence where a real check exists."""
     checks = ERRORS[seen.error].checks
     gaps = []
-    for check in [check for check in checks if check not in MISTAKES] or checks:
+    for check in [check for check in checks if CHECKS[check].kind != "mistake"] or checks:
         outcomes = [outcome for outcome in report.cases if outcome.check == check]
         answered = {o.devices for o in outcomes if o.verdict not in ("skip", "error")}
         # A pair check skips the pairs that cannot peer, and loses nothing by it.

@@ -13,8 +13,8 @@ from peersweep.errors import CudaError
 from peersweep.host import cuda, libraries, nvml, sysfs
 from peersweep.machine import Machine
 from peersweep.model import Gpu, Link
-from peersweep.pool import Pool
-from peersweep.worker import Died, Hung
+from peersweep.workers.pool import Pool
+from peersweep.workers.worker import Died, Hung
 
 T = TypeVar("T")
 

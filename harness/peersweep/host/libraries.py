@@ -33,10 +33,6 @@ def install_line(extra: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", f"peersweep[{extra}]"])
 
 
-def nccl_install_line() -> str:
-    return f"pip install nvidia-nccl-cu{toolkit()}"
-
-
 def require(stacks: tuple[StackName, ...]) -> None:
     have = versions()
     needed = [*("numba-cuda" if stack == "numba" else stack for stack in stacks), "cuda-bindings"]

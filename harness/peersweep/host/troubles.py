@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from peersweep.errors import CODES, ERRORS, CudaError, ErrorName, name_of
+from peersweep.errors import ERRORS, CudaError, ErrorName, message_of, name_of
 from peersweep.host import libraries
 from peersweep.host.inventory import Inventory
 from peersweep.model import Gpu, Gpus, Pair, Verdict
-from peersweep.worker import Hung
+from peersweep.workers.worker import Hung
 
 
 class Trouble(NamedTuple):
@@ -37,8 +37,7 @@ def of_the_driver(inventory: Inventory, selected: list[Gpu]) -> Iterator[Trouble
         yield Trouble("fault", "gpu_lost", summary, advice, everyone, unusable=everyone)
     elif isinstance(failure, CudaError):
         error = name_of(failure.code)
-        message = CODES[failure.code].message if failure.code in CODES else failure.message
-        summary = f"CUDA will not start: {message} (error {failure.code})."
+        summary = f"CUDA will not start: {message_of(failure)} (error {failure.code})."
         yield Trouble("fault", error, summary, ERRORS[error].next_step, everyone, (), failure.code, everyone)
     elif failure or not selected:
         error = "hang" if isinstance(failure, Hung) else "crash" if failure else "gpu_lost"

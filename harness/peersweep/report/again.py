@@ -1,5 +1,6 @@
 """`peersweep report`: saved runs, shown again."""
 
+import os
 from pathlib import Path
 
 from rich.console import Console
@@ -10,12 +11,15 @@ from peersweep.report import fleet, store, terminal
 
 def run(path: Path, out: str | None, as_json: bool) -> int:
     report = store.load(path)
-    if out:
-        store.save(report, store.create(out))
+    folder = store.create(out) if out else path if path.is_dir() and os.access(path, os.W_OK) else None
+    if folder and not (path.is_dir() and folder.samefile(path)):
+        store.save(report, folder)
+    elif folder and store.outdated(folder):
+        store.render(report, folder)  # report.json and the journal stay: the run may still be writing them
     if as_json:
         print(store.as_json(report), end="")
     else:
-        terminal.show(report, Console())
+        terminal.show(report, Console(), folder)
     return exit_status(report)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from peersweep.errors import UsageError
 from peersweep.model import Change, Finding, Gpu, Link, Report
 from peersweep.report import tables, wording
-from peersweep.report.text import counted, figure, grouped, listed
+from peersweep.text import counted, figure, grouped, listed
 
 # The share of its bandwidth that a transfer may lose to clocks and chance. A real loss is far larger: a
 # PCIe link that drops a generation, or half its lanes, loses half.

@@ -14,7 +14,7 @@ from msgspec import Struct
 from peersweep.errors import UsageError
 from peersweep.model import FORMAT, Gpus, Report
 from peersweep.report import store, tables, wording
-from peersweep.report.text import counted, figure, grouped, listed, one_line
+from peersweep.text import counted, figure, grouped, listed, one_line
 
 Status = Literal["fault", "error", "unfinished", "untested", "limit", "pass"]
 Trait = TypeVar("Trait", int, float, str)

@@ -8,8 +8,8 @@ from rich.console import Console
 from peersweep.report import page, store
 from peersweep.report.census import Fleet, Group, survey
 from peersweep.report.terminal import Screen
-from peersweep.report.text import counted, figure, grouped, listed
 from peersweep.report.wording import Line
+from peersweep.text import counted, figure, grouped, listed
 
 __all__ = ["Fleet", "save", "show", "survey"]
 

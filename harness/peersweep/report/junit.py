@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from peersweep.model import Finding, Outcome, Report
 from peersweep.report import wording
-from peersweep.report.text import grouped, printable
+from peersweep.text import grouped, printable
 
 _TAGS = {"fault": "failure", "error": "error", "limit": "skipped", "skip": "skipped"}
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from peersweep.model import Report
 from peersweep.report import tables, wording
 from peersweep.report.privacy import Anonymiser
-from peersweep.report.text import one_line
 from peersweep.report.wording import Line
+from peersweep.text import one_line
 
 # Inline markup, what GitHub would turn into a link or a formula, and what would open a block.
 # An underscore inside a word is none of these, and check names read better without backslashes.

@@ -1,7 +1,9 @@
 """`report.html` and `fleet.html`: one file each, with no script and nothing to fetch."""
 
-from peersweep.model import CHECK_NAMES, Report
-from peersweep.report import tables, text, wording
+from peersweep import text
+from peersweep.checks import CHECK_NAMES
+from peersweep.model import Report
+from peersweep.report import tables, wording
 
 
 def render(report: Report) -> str:

@@ -68,9 +68,22 @@ class Journal:
 
 def save(report: Report, folder: Path) -> None:
     write(folder / REPORT, as_json(report))
-    for name, render in RENDERERS.items():
-        write(folder / name, render(report))
+    render(report, folder)
     (folder / JOURNAL).unlink(missing_ok=True)
+
+
+def outdated(folder: Path) -> bool:
+    """Whether a rendered file is missing, or older than what it is made from."""
+
+    def changed(name: str) -> float:
+        return (folder / name).stat().st_mtime if (folder / name).exists() else 0
+
+    return min(map(changed, RENDERERS)) < max(changed(REPORT), changed(JOURNAL))
+
+
+def render(report: Report, folder: Path) -> None:
+    for name, renderer in RENDERERS.items():
+        write(folder / name, renderer(report))
 
 
 def as_json(value: msgspec.Struct) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from statistics import median
 from typing import NamedTuple
 
+from peersweep.checks import GROUP_CHECKS, PAIR_CHECKS
 from peersweep.judge import SEVERITY, worst
-from peersweep.model import GROUP_CHECKS, PAIR_CHECKS, Gpu, Outcome, Pair, Report, StackName, Verdict
-from peersweep.report.text import byte_size, figure, grouped, listed
+from peersweep.model import Gpu, Outcome, Pair, Report, StackName, Verdict
+from peersweep.text import byte_size, figure, grouped, listed
 
 METHODS = ("copy", "read", "write")
 LOCAL = "local"  # stands for the link where a GPU works on its own memory

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -9,8 +10,8 @@ from rich.text import Text
 
 from peersweep.model import Report, Verdict
 from peersweep.report import tables, wording
-from peersweep.report.text import one_line
 from peersweep.report.wording import Line
+from peersweep.text import one_line
 
 _STYLES = {
     "pass": "green",
@@ -36,7 +37,7 @@ def virtual_label(machine_name: str) -> str:
     return one_line(wording.virtual_label(machine_name))
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: Report, console: Console, folder: Path | None = None) -> None:
     screen = Screen(console)
     if report.virtual:
         screen.put(Text(virtual_label(report.machine), "bold"))
@@ -65,6 +66,8 @@ def show(report: Report, console: Console) -> None:
         verdict.append(Line("WORSE", regression))
     if incomplete := wording.incomplete(report):
         verdict.append(Line("INCOMPLETE", incomplete))
+    if folder:
+        verdict.append(Line("Report", str(folder / "report.html"), paste=True))
     screen.section(verdict)
     if report.virtual:
         screen.put(Text(virtual_label(report.machine), "bold"))

@@ -4,22 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from peersweep.checks import CHECK_NAMES, GROUP_CHECKS
 from peersweep.errors import ErrorName
-from peersweep.model import (
-    CHECK_NAMES,
-    GROUP_CHECKS,
-    STACKS,
-    Finding,
-    Onset,
-    Outcome,
-    Report,
-    StackName,
-    Verdict,
-)
+from peersweep.model import STACK_NAMES, STACKS, Finding, Onset, Outcome, Report, StackName, Verdict
 from peersweep.report import tables
-from peersweep.report.text import byte_size, counted, figure, grouped, listed, sentence
+from peersweep.text import byte_size, counted, figure, grouped, listed, sentence
 
-STACK_NAMES: dict[StackName, str] = {"cupy": "CuPy", "numba": "Numba"}
 DEMONSTRATIONS = "Program mistakes, made on purpose: any machine would show these."
 MATRIX = "The row's GPU acts on the column's memory; the diagonal is each GPU alone."
 
@@ -106,7 +96,7 @@ def coverage(report: Report) -> str:
     return (
         f"{len(tested(report))} of {counted(installed, 'GPU')} tested, {verified} verified, "
         f"in {counted(len(report.cases), 'case')}{verdicts and f' ({verdicts})'}."
-    ) + " A model shows the limits of a shape, not the health of a machine." * report.virtual
+    )
 
 
 def omissions(report: Report) -> list[Line]:
@@ -133,7 +123,8 @@ def onsets(report: Report) -> list[Line]:
     real = sorted((onset for onset in report.onsets if onset.verdict != "reproduced"), key=lambda o: o.gpus)
     alike = grouped(real, lambda o: (o.check, o.gpus, o.verdict, o.error, o.code, o.pair))
     passed = [case.count for case in report.cases if case.check in GROUP_CHECKS and case.verdict == "pass"]
-    if passed and not alike:
+    # After a fault, the counts that would have shown an onset may have been skipped.
+    if passed and not alike and report.verdict in ("pass", "limit"):
         return [Line("pass", f"No onset at any count that ran, up to {counted(max(passed), 'GPU')}.")]
     return [_onset(report, same) for same in alike.values()]
 
@@ -172,7 +163,7 @@ def _onset(report: Report, same: list[Onset]) -> Line:
 def advice(finding: Finding) -> list[Line]:
     """What follows a finding's summary and details."""
     remedies = (finding.cure.remedies or (finding.cure,)) if finding.cure else ()
-    lines = [Line("Evidence", fact) for fact in finding.evidence]
+    lines = [Line("Evidence", "; ".join(finding.evidence))] if finding.evidence else []
     lines += [Line("Likely cause", cause) for cause in finding.likely_causes]
     for remedy in remedies:
         label, aside = ("Works", "(tried: passes)") if remedy.verified else ("Next step", "(not tried)")

@@ -23,10 +23,7 @@ DEFAULT_STREAM = 0
 def cuda_errors() -> Iterator[None]:
     try:
         yield
-    except (
-        runtime.CUDARuntimeError,
-        cupy.cuda.driver.CUDADriverError,
-    ) as error:  # launches use the driver API
+    except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:  # launches raise the second
         raise CudaError(error.status, str(error)) from None
 
 

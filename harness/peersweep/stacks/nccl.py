@@ -11,9 +11,11 @@ from typing import Any
 from cupy.cuda import runtime
 
 from peersweep.errors import CODES, CudaError
+from peersweep.host.libraries import toolkit
 from peersweep.stacks.cupy_stack import DEFAULT_STREAM, cuda_errors
 
 NO_CUDA_CODE = -1
+INSTALL = f"pip install nvidia-nccl-cu{toolkit()}"
 
 AllReduce = Callable[[list[int], int], None]
 
@@ -35,9 +37,8 @@ def communicators(ordinals: list[int]) -> Iterator[AllReduce]:
     Entering, and each `all_reduce`, leave the first of these devices current.
     """
     with _nccl_errors():
-        runtime.setDevice(
-            ordinals[0]
-        )  # NCCL returns to the current device, which would create a context there
+        # NCCL returns to the current device, which would create a context there.
+        runtime.setDevice(ordinals[0])
         ranks = _nccl().NcclCommunicator.initAll(list(ordinals))
     try:
         yield partial(_all_reduce, dict(zip(ordinals, ranks, strict=True)))

@@ -142,9 +142,8 @@ class NumbaStack:
 
 def _primary_context(ordinal: int) -> Any:
     """The device's context, created if need be. The thread's current context stays as it is."""
-    driver.cuDeviceGet(
-        ordinal
-    )  # for the driver's own 101: `cuda.gpus` is a list, in which -1 is the last GPU
+    # This gives the driver's own 101: `cuda.gpus` is a list, in which -1 is the last GPU.
+    driver.cuDeviceGet(ordinal)
     device = driver.get_device(ordinal)
     if device.primary_context is None:
         # To create one, Numba replaces the current context and then pops it, which leaves none.

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from peersweep.model import Case, Finding, Outcome, Report
-from peersweep.pool import Stopped
 from peersweep.session import Session
+from peersweep.workers.pool import Stopped
 
 
 class Conductor:

@@ -7,10 +7,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from peersweep import stacks
 from peersweep.errors import ErrorName
 from peersweep.model import Gpus, Symptom
-from peersweep.pool import Hand, Pool, Post
-from peersweep.rig import Order, Rig
+from peersweep.rig import Rig
 from peersweep.seen import Seen, Step
-from peersweep.worker import Died, Hung
+from peersweep.workers.order import Order
+from peersweep.workers.pool import Hand, Pool, Post
+from peersweep.workers.worker import Died, Hung
 
 P = ParamSpec("P")
 T = TypeVar("T")

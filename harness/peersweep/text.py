@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -31,6 +31,10 @@ def listed(items: Iterable[object], most: int | None = None) -> str:
     if most is not None and len(words) > most + 1:
         words[most:] = [f"{len(words) - most:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def named(gpus: Sequence[int]) -> str:
+    return f"GPU{'s' * (len(gpus) > 1)} {listed(gpus)}"
 
 
 def sentence(text: str) -> str:

@@ -6,10 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from peersweep.model import Gpus, StackName, Stats
-from peersweep.template import Template
-from peersweep.worker import GRACE, Worker
+from peersweep.workers.worker import GRACE, Worker
+
+if TYPE_CHECKING:
+    from peersweep.workers.template import Template
 
 
 class Stopped(Exception):
@@ -36,7 +39,7 @@ class Hand:
 
 
 class Pool:
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: "Template") -> None:
         self.uuids: Mapping[int, str] = {}
         self.room = 1  # contexts on one GPU, beyond which idle workers make way
         self.stats = Stats(processes=1)  # the template

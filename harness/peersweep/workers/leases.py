@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from peersweep.errors import UsageError
-from peersweep.pool import Stopped
+from peersweep.workers.pool import Stopped
 
 POLL = 0.02
 

@@ -21,14 +21,20 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from peersweep import virtual, worker
+from peersweep import virtual
 from peersweep.errors import UsageError
 from peersweep.machine import Machine
-from peersweep.worker import Worker
+from peersweep.workers import worker
+from peersweep.workers.worker import Worker
 
 PR_SET_PDEATHSIG = 1
 WARM_UP = 300.0  # seconds; a first import from a network file system can take minutes
-LIBRARIES = ("pynvml", "peersweep.runner", "peersweep.stacks.cupy_stack", "peersweep.stacks.numba_stack")
+LIBRARIES = (
+    "pynvml",
+    "peersweep.workers.runner",
+    "peersweep.stacks.cupy_stack",
+    "peersweep.stacks.numba_stack",
+)
 
 
 class Template:

@@ -7,15 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from peersweep.checks import check_named
+from peersweep.checks import CHECKS
 from peersweep.judge import Judge, combined, skipped
-from peersweep.leases import Leases
-from peersweep.machine import Timing
 from peersweep.model import Case, Gpus, Options, Outcome
-from peersweep.pool import Pool
-from peersweep.rig import Order
 from peersweep.seen import Step
-from peersweep.trial import Crew, Trial
+from peersweep.workers.leases import Leases
+from peersweep.workers.order import Order, Timing
+from peersweep.workers.pool import Pool
+from peersweep.workers.trial import Crew, Trial
 
 
 class Doubtful(Exception):
@@ -47,7 +46,7 @@ class Runner:
                         waiting.pop(0)
             except Doubtful:
                 # A driver may free a peer slot only when its process ends, so end them all.
-                with self._pool.turn(visible), self._leases.links(check_named(waiting[0].check).timed):
+                with self._pool.turn(visible), self._leases.links(CHECKS[waiting[0].check].timed):
                     self._pool.dismiss_idle()
                     crew = Crew(self._pool, visible, self.options.timeout, self.hanging, fresh=True)
                     outcome = self._repeat(crew, waiting.pop(0), self.options.repeat)
@@ -71,7 +70,7 @@ class Runner:
 
     @contextmanager
     def _crew(self, cases: list[Case], crew: Crew) -> Iterator[Crew]:
-        timed = any(check_named(case.check).timed for case in cases)
+        timed = any(CHECKS[case.check].timed for case in cases)
         gpus = crew.visible if timed else {gpu for case in cases for gpu in case.devices}
         with self._pool.turn(gpus), self._leases.links(timed):
             try:
@@ -99,7 +98,7 @@ class Runner:
         attempt = f"{self.options.seed} {case.check} {case.stack} {case.devices} {next(self._attempts[case])}"
         seed = int.from_bytes(hashlib.sha256(attempt.encode()).digest()[:7])
         order = Order(case, seed, self.options.size, self._timing, dict(crew.hanging))
-        check, began = check_named(case.check), time.monotonic()
+        check, began = CHECKS[case.check], time.monotonic()
         last_use = self.options.isolate == "case" or (check.own_worker and case.devices == crew.visible)
         seen = Trial(crew, order, stuck).run(check.conduct, last_use)
         outcome = self.judge(case, seen, time.monotonic() - began)

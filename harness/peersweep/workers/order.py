@@ -1,0 +1,28 @@
+"""What a worker is told about a case."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from peersweep.model import Case
+from peersweep.seen import Step
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How often a timed transfer runs. The defaults are nvbandwidth's, and p2pBandwidthLatencyTest's."""
+
+    warm_ups: int = 4
+    transfers: int = 16  # in a sample
+    samples: int = 3
+    pings: int = 100
+
+
+@dataclass(frozen=True)
+class Order:
+    """One attempt at a case."""
+
+    case: Case
+    seed: int
+    size: int
+    timing: Timing
+    hanging: Mapping[Step, str] = field(default_factory=dict)  # paths not to wait for again, and why

@@ -1,0 +1,77 @@
+"""Running peersweep in tests: in this process on a shared template, which is quick, or as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from peersweep.virtual.spec import MachineFile
+
+PEERSWEEP = [sys.executable, "-m", "peersweep"]
+ROOT = Path(__file__).parents[1]
+
+
+def machine_file(folder: Path, **keys) -> str:
+    """Named after its folder: machines that are alike share their UUIDs, and so their leases."""
+    keys = msgspec.to_builtins(msgspec.convert({"format": 1, "name": str(folder)} | keys, MachineFile))
+
+    def lines(table):
+        return [f"{key} = {json.dumps(value)}" for key, value in table.items() if key not in tables]
+
+    tables = {name: keys[name] for name in ("faults", "gpu") if name in keys}
+    text = lines(keys)
+    for name, rows in tables.items():
+        for row in rows:
+            text += [f"[[{name}]]", *(f"{key} = {json.dumps(value)}" for key, value in row.items())]
+    path = folder / "machine.toml"
+    path.write_text("\n".join(text))
+    return str(path)
+
+
+def peersweep(*args, cwd=None, stdin=None, **environment) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [*PEERSWEEP, *map(str, args)],
+        capture_output=True,
+        text=True,
+        input=stdin,
+        cwd=cwd,
+        env=os.environ | environment,
+        timeout=280,
+    )
+
+
+def verdicts(report) -> dict:
+    return {outcome.case: (outcome.verdict, outcome.error) for outcome in report.cases}
+
+
+def onsets(report) -> dict:
+    """Each check's onset, which must be the same on every stack that ran."""
+    found = {}
+    for onset in report.onsets:
+        found.setdefault(onset.check, []).append((onset.gpus, onset.verdict, onset.error, onset.pair))
+    assert all(len(same) == len(report.options.stacks) for c, same in found.items() if c != "allreduce_nccl")
+    assert all(len(set(same)) == 1 for same in found.values())
+    return {check: same[0] for check, same in found.items()}
+
+
+def marked(mark: str) -> list[int]:
+    """The live processes that inherited this text in their environment."""
+    found = []
+    for file in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            if mark.encode() in file.read_bytes():
+                found.append(int(file.parent.name))
+        except OSError:
+            continue
+    return found
+
+
+def wait_until(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)

@@ -1,0 +1,161 @@
+"""From a planted fault, through the whole product, to one finding with a proven cure and a true replay."""
+
+import shlex
+
+import pytest
+
+from peersweep.judge import exit_status
+
+PAIRS = "narrow_as,peer_add,peer_copy"
+
+
+def machine(*faults, gpus=4, **keys):
+    return {"gpus": gpus, "faults": list(faults), **keys}
+
+
+def test_one_direction_and_one_kind_of_transfer(sweep, replay, monkeypatch):
+    bad = machine({"kind": "zeros", "pair": [1, 2], "via": ["read"]}, cuda_order=[3, 2, 1, 0])
+    report = sweep(bad)
+    [finding] = report.findings
+    assert (finding.devices, finding.pairs, finding.via) == ((1, 2), ((1, 2),), ("read",))
+    assert (finding.stacks, finding.confirmed, finding.smallest) == (("cupy", "numba"), True, True)
+    assert finding.summary.startswith("GPU 1 (1b:00) reads wrong data from GPU 2 (1c:00)")
+    assert "Right: kernel writes, copies and IPC; the other direction; each GPU alone." in finding.details[1]
+    assert [remedy.devices for remedy in finding.cure.remedies] == [(0, 1, 2, 3), (0, 1, 2, 3), (0, 1, 3)]
+
+    status, again = replay(finding.replay)
+    assert (status, [(f.error, f.pairs) for f in again.findings]) == (1, [("wrong_data", ((1, 2),))])
+
+    for setting in shlex.split(finding.cure.remedies[-1].text):
+        monkeypatch.setenv(*setting.split("="))
+    cured = sweep(bad, checks=PAIRS)
+    assert ([gpu.index for gpu in cured.gpus], cured.verdict) == ([0, 1, 3], "pass")
+
+
+def test_a_bad_gpu_is_one_finding(sweep):
+    [finding] = sweep(machine({"kind": "bitflip", "gpu": 2}), stack="cupy").findings
+    assert (finding.devices, len(finding.pairs), finding.cure.devices) == ((2,), 6, (0, 1, 3))
+    assert "even when it works alone" in finding.summary
+
+
+@pytest.mark.parametrize("checks", ["peer_add", "peer_mesh"])
+def test_a_fault_that_needs_a_third_gpu(sweep, replay, checks):
+    bad = machine({"kind": "illegal_access", "pair": [3, 0], "via": ["read"], "with_gpus": [2]}, gpus=5)
+    report = sweep(bad, checks=checks, stack="numba")
+    [finding] = report.findings
+    assert (finding.devices, finding.pairs, finding.cure.devices) == ((0, 2, 3), ((3, 0),), (0, 1, 2, 4))
+    assert "GPU 3 logged Xid 31 during the run" in finding.evidence
+    assert replay(finding.replay)[1].findings[0].devices == (0, 2, 3)
+
+
+def test_a_group_that_names_no_pair_is_shrunk_too(sweep):
+    [finding] = sweep(machine({"kind": "zeros", "pair": [1, 2]}), checks="allreduce_nccl").findings
+    assert (finding.devices, finding.cure.remedies[0].text) == ((1, 2), "NCCL_P2P_DISABLE=1 on all 4 GPUs")
+
+
+def test_an_intermittent_fault_is_k_of_n(sweep, replay):
+    bad = machine({"kind": "bitflip", "pair": [1, 0], "rate": 0.5}, gpus=2)
+    report = sweep(bad, checks="peer_add", repeat=40, stack="cupy")
+    [case] = [case for case in report.cases if case.verdict == "fault"]
+    [finding] = report.findings
+    assert 0 < case.failures < case.tries == 40
+    assert f"in {finding.failures} of {finding.tries} tries" in finding.details[0]
+    assert replay(finding.replay)[0] == 1
+
+
+def test_a_spent_budget_is_said_and_the_fault_still_reported(sweep):
+    [finding] = sweep(machine({"kind": "zeros", "pair": [0, 3]}), checks="peer_add", budget=1).findings
+    assert (finding.pairs, finding.smallest) == (((0, 3),), False)
+    assert "ran out of its budget" in finding.details[-1]
+
+
+def test_fail_fast_confirms_the_first_fault_and_stops(sweep):
+    report = sweep("iommu-4", fail_fast=True)
+    assert (report.stopped, report.complete, exit_status(report)) == ("fail_fast", False, 1)
+    assert {case.stack for case in report.cases} == {"cupy"}
+    assert report.findings[0].confirmed
+    assert not report.findings[0].cure.verified
+
+
+@pytest.mark.parametrize(
+    ("where", "pairs", "devices"),
+    [({"pair": [2, 1]}, 1, (1, 2)), ({}, 6, (0, 1)), ({"gpu": 1}, 0, (1,))],
+    ids=["one pair", "every pair", "one GPU"],
+)
+def test_each_hang_is_waited_for_once(sweep, where, pairs, devices):
+    report = sweep(machine({"kind": "hang", **where}, gpus=3), timeout=2, budget=2)
+    [finding] = report.findings
+    assert (finding.error, len(finding.pairs), finding.devices) == ("hang", pairs, devices)
+    assert sum(case.error == "hang" for case in report.cases) == max(pairs, 1)
+    assert finding.cure.verified
+
+
+def test_a_child_that_survives_sigkill_is_named_and_its_gpus_are_left_alone(sweep, monkeypatch):
+    from peersweep.workers.worker import Hung, Worker
+
+    call, end, hung = Worker.call, Worker.end, set()
+
+    def noting_hangs(worker, *args, **keywords):
+        try:
+            return call(worker, *args, **keywords)
+        except Hung:
+            hung.add(worker.pid)
+            raise
+
+    monkeypatch.setattr(Worker, "call", noting_hangs)
+    monkeypatch.setattr(Worker, "end", lambda worker, grace: end(worker) and worker.pid not in hung)
+    report = sweep(machine({"kind": "hang", "pair": [0, 3]}), timeout=2, checks=PAIRS)
+    [finding], [pid] = report.findings, hung
+    assert f"Process {pid} survived SIGKILL" in finding.details[-1]
+    assert "GPUs 0 and 3: a reset is needed" in finding.details[-1]
+    later = [case for case in report.cases if case.stack == "numba"]
+    assert {case.verdict for case in later if {0, 3} & set(case.devices)} == {"skip"}
+    assert {case.verdict for case in later if not {0, 3} & set(case.devices)} == {"pass"}
+    assert finding.cure.devices == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("bad", "pairs"),
+    [
+        (machine({"kind": "slow", "pair": [0, 2], "via": ["read"]}, gpus=3), 1),
+        (machine({"kind": "slow"}, gpus=3), 6),
+    ],
+    ids=["against its siblings", "against its link"],
+)
+def test_a_slow_link(sweep, replay, bad, pairs):
+    report = sweep(bad, checks="bandwidth", stack="cupy")
+    [finding] = report.findings
+    assert (finding.verdict, finding.error, len(finding.pairs)) == ("fault", "slow", pairs)
+    assert {case.tries for case in report.cases if case.error} == {2}
+    assert replay(finding.replay)[1].findings[0].error == "slow"
+
+
+def test_a_mix_of_nvlink_and_pcie_is_not_accused(sweep):
+    links = ["X NV12 PXB PXB", "NV12 X PXB PXB", "PXB PXB X NV12", "PXB PXB NV12 X"]
+    report = sweep(machine(links=links), checks="bandwidth,allreduce_nccl", stack="cupy")
+    speeds = {case.devices: case.gbps for case in report.cases if case.check == "bandwidth"}
+    assert speeds[0, 1]["copy"] > 5 * speeds[0, 2]["copy"]
+    assert report.verdict == "pass"
+    assert report.cases[-1].gbps["busbw"] == pytest.approx(report.cases[-1].gbps["algbw"] * 1.5, rel=0.01)
+
+
+def test_slow_beside_another_program_is_no_accusation(sweep):
+    bad = machine({"kind": "slow", "pair": [0, 1]}, gpus=2, gpu=[{"index": 0, "compute_programs": 1}])
+    report = sweep(bad, checks="bandwidth", share=True, stack="cupy")
+    assert [(finding.verdict, finding.error) for finding in report.findings] == [("error", "slow")]
+
+
+def test_a_narrow_pcie_link_is_always_mentioned(sweep):
+    report = sweep(machine(gpus=2, gpu=[{"index": 1, "pcie_width": 8}]), checks="peer_copy", stack="cupy")
+    assert report.verdict == "pass"
+    assert report.notes == ["The PCIe Gen4 link of GPU 1 (1b:00) runs at x8 of x16 under load."]
+
+
+def test_evidence_from_the_host(sweep):
+    bad = machine(
+        {"kind": "zeros"}, gpus=2, acs=True, iommu="passthrough", gpu=[{"index": 0, "ecc_uncorrected": 2}]
+    )
+    [finding] = sweep(bad, checks="peer_add", stack="cupy").findings
+    assert finding.evidence == ["IOMMU passthrough for GPUs 0 and 1"]
+    assert [cause.split()[0] for cause in finding.likely_causes] == ["ACS", "GPU"]
+    assert "2 uncorrected" in finding.likely_causes[1]
