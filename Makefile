@@ -7,7 +7,7 @@ PYTHON ?= python3
 RUN = PYTHONPATH="$(CURDIR)/harness:$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(VENV),"$(VENV)/bin/python",$(PYTHON))
 READY = $(if $(VENV),$(VENV)/.cu$(CUDA)-installed,at-hand)
 
-.PHONY: sweep suite test test-gpu test-install test-slurm lint bench bench-sweep detection setup at-hand
+.PHONY: sweep suite test test-gpu test-install test-slurm test-workflows lint lint-scripts bench bench-sweep detection setup at-hand
 
 sweep: $(READY)
 	@$(RUN) -m peersweep sweep $(if $(GPUS),--gpus "$(GPUS)") $(if $(MACHINE),--machine "$(MACHINE)") $(ARGS)
@@ -27,12 +27,19 @@ test-install: $(READY)
 	$(RUN) -m pytest tests/test_install.py -m slow $(ARGS)
 
 test-slurm: $(READY)
-	$(RUN) -m pytest tests/test_slurm.py -m slow $(ARGS)
+	$(RUN) -m pytest tests/test_slurm.py tests/test_prolog.py -m slow $(ARGS)
+
+test-workflows: $(READY)
+	$(RUN) -m pytest tests/test_workflows.py -m slow $(ARGS)
 
 lint: $(READY)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+lint-scripts:
+	shellcheck .ci/run slurm/*
+	actionlint
 
 bench: $(READY)
 	$(RUN) benchmarks/kernels.py $(ARGS)
@@ -41,7 +48,7 @@ bench-sweep: $(READY)
 	$(RUN) benchmarks/sweep.py $(ARGS)
 
 detection: $(READY)
-	$(RUN) -m tests.detection $(or $(MACHINES),30) $(ARGS)
+	$(RUN) tests/detection.py $(or $(MACHINES),30) $(ARGS)
 
 setup: $(READY)
 

@@ -1,0 +1,3 @@
+self-hosted-runner:
+  labels: [gpu]
+config-variables: [PEERSWEEP_CUDA, PEERSWEEP_GPUS]
