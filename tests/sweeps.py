@@ -32,7 +32,7 @@ def machine_file(folder: Path, **keys) -> str:
     return str(path)
 
 
-def peersweep(*args, cwd=None, stdin=None, **environment) -> subprocess.CompletedProcess[str]:
+def peersweep(*args, cwd=None, stdin=None, seconds=280, **environment) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         [*PEERSWEEP, *map(str, args)],
         capture_output=True,
@@ -40,7 +40,7 @@ def peersweep(*args, cwd=None, stdin=None, **environment) -> subprocess.Complete
         input=stdin,
         cwd=cwd,
         env=os.environ | environment,
-        timeout=280,
+        timeout=seconds,
     )
 
 

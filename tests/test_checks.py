@@ -1,7 +1,6 @@
 """Each check passes on a sound machine, and fails on one that is bad in the way it is there to catch."""
 
 from importlib import import_module
-from unittest.mock import patch
 
 import pytest
 
@@ -125,8 +124,7 @@ def judged(stack, check, sabotage):
     }[sabotage]
     case, seen = Case(check=check, stack="cupy", devices=(0, 1)), Seen()
     work = import_module(f"peersweep.checks.{check}").run
-    with patch("peersweep.workers.worker.tell"):
-        Rig(Sabotaged(stack, name, replacement), (0, 1)).perform(Order(case, 1, 4096, Timing()), seen, work)
+    Rig(Sabotaged(stack, name, replacement), (0, 1)).perform(Order(case, 1, 4096, Timing()), seen, work)
     return Judge()(case, seen, 0)
 
 

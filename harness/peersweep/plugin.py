@@ -19,6 +19,7 @@ from peersweep.model import Case, Finding, Report
 from peersweep.report import terminal
 from peersweep.session import Session
 from peersweep.suite.conductor import Conductor, Remote
+from peersweep.text import one_line
 
 SUITE = Path(__file__).resolve().with_name("suite")
 KINDS = {"pair", "group", "mistake"}
@@ -57,7 +58,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if _runs_suite(config) and not hasattr(config, "workerinput"):
         conductor = _conductor(config)
         conductor.lanes = config.getoption("numprocesses", None) or 1
-        with _as_pytest_error():
+        with _refusing_bad_usage():
             conductor.prepare(only_list=config.option.collectonly)
 
 
@@ -143,7 +144,7 @@ def _conductor(config: pytest.Config) -> Conductor:
         else:
             flags = {name: value for name in HELP if (value := config.getoption(_dest(name))) is not None}
             out, baseline = flags.pop("out", None), flags.pop("baseline", None)
-            with _as_pytest_error():
+            with _refusing_bad_usage():
                 session = Session(
                     *options.read(**flags), lambda text: print(text, file=sys.__stderr__), out, baseline
                 )
@@ -160,11 +161,12 @@ def _runs_suite(config: pytest.Config) -> bool:
 
 
 @contextmanager
-def _as_pytest_error() -> Iterator[None]:
+def _refusing_bad_usage() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
+        print(f"peersweep: {one_line(str(error))}", file=sys.__stderr__)
+        raise SystemExit(2) from None  # as on the command line
 
 
 def _dest(name: str) -> str:

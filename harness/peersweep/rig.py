@@ -107,12 +107,12 @@ class Rig:
         if reason := self.order.hanging.get(step.path):
             raise Skip(reason)
         self.seen.step = step
-        worker.tell(self.seen)
+        worker.note(self.seen)
         self.use(a)
         yield
         self.stack.synchronize()
         self.seen.step = None
-        worker.tell(self.seen)
+        worker.note(self.seen)
 
     def poisoned(self, gpu: int, role: Role, count: int) -> Buffer:
         """This GPU's buffer for the role, which the cases on one pair reuse. Guards and all hold poison."""

@@ -119,8 +119,11 @@ class Session:
             self._say(terminal.virtual_label(report.machine))
         store.Journal(self.folder, report)  # from here on, an earlier run's report cannot pass for this one's
         self._pool.uuids = {gpu.index: gpu.uuid for gpu in report.gpus if gpu.index in self.usable}
-        self._leases.take(self._pool.uuids.values(), lambda holder: self._say(f"Waiting for {holder}."))
-        inventory.read_usage()
+        killed = self._leases.take(
+            self._pool.uuids.values(), lambda holder: self._say(f"Waiting for {holder}.")
+        )
+        # The workers of a killed run take a moment to go, and would be mistaken for other programs.
+        inventory.read_usage(patience=GRACE if killed else 0)
         inventory.ask(nvml.watch_xids, list(self.usable))
 
         gpus = [gpu for gpu in report.gpus if gpu.index in self.usable]

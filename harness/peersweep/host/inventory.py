@@ -14,7 +14,7 @@ from peersweep.host import cuda, libraries, nvml, sysfs
 from peersweep.machine import Machine
 from peersweep.model import Gpu, Link
 from peersweep.workers.pool import Pool
-from peersweep.workers.worker import Died, Hung
+from peersweep.workers.worker import Lost
 
 T = TypeVar("T")
 
@@ -64,23 +64,32 @@ class Inventory:
             if self.nvml_failure is None:
                 try:
                     return self._nvml.call(query, *args, timeout=self._timeout)
-                except (nvml.NvmlError, Hung, Died) as failure:
+                except (nvml.NvmlError, Lost) as failure:
                     self._pool.check()
                     self.nvml_failure = failure
                     self._pool.end(self._nvml)
         return None
 
-    def read_usage(self) -> None:
-        """Other programs, and the memory they leave. Call it while no worker has a context."""
+    def read_usage(self, patience: float = 0) -> None:
+        """Other programs, and the memory they leave, once they have had `patience` seconds to end.
+
+        Call it while no worker has a context.
+        """
         for gpu in self.installed:
             for name, value in ({} if gpu.lost else self.ask(nvml.usage, gpu.index) or {}).items():
                 setattr(gpu, name, value)
+        if (
+            patience > 0
+            and any(gpu.compute_programs for gpu in self.granted)
+            and not self._pool.stopped.wait(0.5)
+        ):
+            self.read_usage(patience - 0.5)
 
     def _view(self, environment: dict[str, str]) -> cuda.View:
         worker = self._pool.fork(environment)
         try:
             return worker.call(cuda.view, timeout=self._timeout)
-        except (CudaError, OSError, Hung, Died) as failure:
+        except (CudaError, OSError, Lost) as failure:
             self._pool.check()
             self.cuda_failure = failure
             return cuda.View()

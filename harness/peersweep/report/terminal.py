@@ -47,6 +47,7 @@ def show(report: Report, console: Console, folder: Path | None = None) -> None:
 
     if cases := wording.few_cases(report):
         screen.section(_shouted(cases))
+        screen.section(_shouted([line for line in wording.onsets(report) if line.label != "pass"]))
     else:
         screen.section(_shouted(wording.onsets(report)))
         _matrix(report, screen)

@@ -26,15 +26,22 @@ class Leases:
         self._stopped = stopped
         self._held = ExitStack()
 
-    def take(self, uuids: Iterable[str], waiting: Callable[[str], None]) -> None:
-        """Hold these GPUs until `release`. Taken in order, they cannot deadlock two runs."""
+    def take(self, uuids: Iterable[str], waiting: Callable[[str], None]) -> bool:
+        """Hold these GPUs until `release`. True if a run that held one was killed before it let go.
+
+        Taken in order, they cannot deadlock two runs.
+        """
+        killed = False
         for uuid in sorted(uuids):
             file = self._held.enter_context(self._open(uuid))
             if not self._try(file, fcntl.LOCK_EX):
                 holder = "".join(filter(str.isprintable, os.pread(file, 80, 0).decode(errors="replace")))
                 waiting(holder.strip() or "another run")
                 self._wait(file, fcntl.LOCK_EX)
+            killed |= bool(os.pread(file, 1, 0))
             os.pwrite(file, f"{_user()}'s run (process {os.getpid()})".ljust(80).encode(), 0)
+            self._held.callback(os.ftruncate, file, 0)
+        return killed
 
     def release(self) -> None:
         self._held.close()

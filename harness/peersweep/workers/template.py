@@ -25,7 +25,7 @@ from peersweep import virtual
 from peersweep.errors import UsageError
 from peersweep.machine import Machine
 from peersweep.workers import worker
-from peersweep.workers.worker import Worker
+from peersweep.workers.worker import Channels, Worker
 
 PR_SET_PDEATHSIG = 1
 WARM_UP = 300.0  # seconds; a first import from a network file system can take minutes
@@ -86,11 +86,11 @@ class Template:
     def fork(self, environment: dict[str, str] | None = None) -> Worker:
         self.wait_until_warm()
         ours, theirs = socket.socketpair()
-        log = tempfile.TemporaryFile()  # noqa: SIM115 (the worker closes it)
+        log, slate = _scratch_file(), _scratch_file()
         with self._lock, theirs:
             self._pipe.send(self._machine.environment | (environment or {}))
-            socket.send_fds(self._socket, [b"."], [theirs.fileno(), log.fileno()])
-            return Worker(self._answer(), Connection(ours.detach()), log, self._reap)
+            socket.send_fds(self._socket, [b"."], Channels(theirs.fileno(), log, slate))
+            return Worker(self._answer(), Channels(ours.detach(), log, slate), self._reap)
 
     def _reap(self, pid: int) -> int | None:
         with self._lock:
@@ -124,6 +124,11 @@ class Template:
             self._socket.close()
 
 
+def _scratch_file() -> int:
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 def _die_with(parent: int) -> None:
     """So that not even `kill -9` of peersweep leaves a process behind."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -141,18 +146,18 @@ def _warm_up() -> None:
     gc.freeze()  # a child's collections would otherwise copy every page of these libraries
 
 
-def _fork(environment: dict[str, str], pipe: int, log: int) -> int:
+def _fork(environment: dict[str, str], channels: Channels) -> int:
     server = os.getpid()
     if pid := os.fork():
-        os.close(pipe)
-        os.close(log)
+        for channel in channels:
+            os.close(channel)
         return pid
     _die_with(server)
     # An abandoned worker must not hold the caller's output open: a CI step would wait for it.
-    for stream, replacement in enumerate((os.open(os.devnull, os.O_RDONLY), log, log)):
+    for stream, replacement in enumerate((os.open(os.devnull, os.O_RDONLY), channels.log, channels.log)):
         os.dup2(replacement, stream)
     os.environ.update(environment)
-    worker.serve(Connection(pipe))
+    worker.serve(channels)
 
 
 def _serve(parent: int, on_virtual_driver: bool) -> None:
@@ -172,7 +177,7 @@ def _serve(parent: int, on_virtual_driver: bool) -> None:
             ended, status = os.waitpid(request, os.WNOHANG)
             pipe.send(os.waitstatus_to_exitcode(status) if ended else None)
         else:
-            pipe.send(_fork(request, *socket.recv_fds(carrier, 1, 2)[1]))
+            pipe.send(_fork(request, Channels(*socket.recv_fds(carrier, 1, 3)[1])))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from peersweep.rig import Rig
 from peersweep.seen import Seen, Step
 from peersweep.workers.order import Order
 from peersweep.workers.pool import Hand, Pool, Post
-from peersweep.workers.worker import Died, Hung
+from peersweep.workers.worker import Died, Hung, Lost
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Crew:
 
     def disband(self) -> None:
         for hand in [] if self.fresh else list(self.hands.values()):
-            with suppress(Hung, Died):
+            with suppress(Lost):
                 if hand.worker.call(_free_buffers, timeout=self.timeout):
                     self.pool.give_back(self.hands.pop(hand.post))
         self.dismiss(list(self.hands.values()))
@@ -104,10 +104,11 @@ class Trial:
         finished, known = False, len(self.seen.symptoms)
         try:
             self.seen, finished, result = hand.worker.call(
-                _perform, hand.post, self._order, self.seen, work, *args, timeout=timeout, listen=self._hear
+                _perform, hand.post, self._order, self.seen, work, *args, timeout=timeout
             )
-        except (Hung, Died) as lost:
+        except Lost as lost:
             self._crew.pool.check()
+            self.seen = lost.progress or self.seen
             ours = isinstance(lost, Died) and lost.ours
             self.seen.blame(
                 Symptom("hang" if isinstance(lost, Hung) else "other" if ours else "crash", str(lost))
@@ -118,9 +119,6 @@ class Trial:
         if not finished:
             raise CutShort
         return result
-
-    def _hear(self, seen: Seen) -> None:
-        self.seen = seen
 
     @contextmanager
     def mistake(self, *expected: ErrorName) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A child process that runs the functions it is sent, each under a deadline. Both ends of the pipe."""
 
 import os
+import pickle
 import signal
 import socket
 import threading
@@ -9,21 +10,28 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import IO, Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 T = TypeVar("T")
 
 GRACE = 10.0  # seconds for a killed process to hand its contexts back: on hardware each takes a while
+LOOKS = 8  # at a silent worker's slate, in one timeout
 
-_parent: Connection | None = None
-
-
-class Hung(Exception):
-    """The worker gave no answer in time."""
+_slate: int | None = None
 
 
-class Died(Exception):
-    """The worker ended without an answer. A negative status is a signal."""
+class Lost(Exception):
+    """No answer came. `progress` is the last thing that the call put on its slate."""
+
+    progress: Any = None
+
+
+class Hung(Lost):
+    pass
+
+
+class Died(Lost):
+    """A negative status is a signal."""
 
     def __init__(self, status: int | None, last_words: str) -> None:
         how = f"status {status}" if status is None or status >= 0 else signal.Signals(-status).name
@@ -32,52 +40,66 @@ class Died(Exception):
         self.ours = status is None or status >= 0 or -status in (signal.SIGKILL, signal.SIGTERM)
 
 
+class Channels(NamedTuple):
+    """A worker's file descriptors."""
+
+    pipe: int
+    log: int  # its standard output and error
+    slate: int  # where it notes its progress, which costs no message and outlives it
+
+
 class Worker:
     """The parent's handle on one child."""
 
-    def __init__(self, pid: int, pipe: Connection, log: IO[bytes], reap: Callable[[int], int | None]) -> None:
+    def __init__(self, pid: int, channels: Channels, reap: Callable[[int], int | None]) -> None:
         self.pid = pid
         self.status: int | None = None
-        self._pipe = pipe
-        self._log = log
+        self._pipe = Connection(channels.pipe)
+        self._channels = channels
         self._reap = reap
         self._killed = False
         self._lock = threading.Lock()
 
-    def call(
-        self, function: Callable[..., T], *args: Any, timeout: float, listen: Callable[[Any], None] = print
-    ) -> T:
-        """Return or raise what `function(*args)` does over there. `listen` gets whatever it `tell`s.
+    def call(self, function: Callable[..., T], *args: Any, timeout: float) -> T:
+        """Return or raise what `function(*args)` does over there.
 
-        The clock starts again at each word: a worker that is getting on has not hung, however slowly.
+        The clock starts again whenever its slate changes: one that is getting on has not hung, however slow.
         """
+        os.ftruncate(self._channels.slate, 0)
         try:
             self._pipe.send((function, args))
-            while self._pipe.poll(timeout):
-                kind, value = self._pipe.recv()
-                if kind != "told":
-                    break
-                listen(value)
+            if self._answers(timeout):
+                returned, value = self._pipe.recv()
             else:
-                raise Hung(f"no answer in {timeout:g} s")
+                returned, value = False, Hung(f"no answer in {timeout:g} s")
         except (EOFError, ConnectionError):
             self.end(0 if self._killed else GRACE)
-            self._log.seek(0)
-            lines = self._log.read().decode(errors="replace").strip().splitlines()
-            raise Died(self.status, lines[-1][:300] if lines else "") from None
-        if kind == "raised":
-            raise value
-        result: T = value
-        return result
+            lines = _contents(self._channels.log).decode(errors="replace").strip().splitlines()
+            returned, value = False, Died(self.status, lines[-1][:300] if lines else "")
+        if returned:
+            return cast(T, value)
+        if isinstance(value, Lost):
+            with suppress(EOFError, pickle.UnpicklingError):
+                value.progress = pickle.loads(_contents(self._channels.slate))[1]
+        raise value
+
+    def _answers(self, timeout: float) -> bool:
+        slate, unchanged = b"", 0
+        while unchanged < LOOKS:
+            if self._pipe.poll(timeout / LOOKS):
+                return True
+            before, slate = slate, _contents(self._channels.slate)
+            unchanged = unchanged + 1 if slate == before else 0
+        return False
 
     def kill(self) -> None:
         """From any thread. One that waits in `call` returns at once, even if the process will not die."""
         with self._lock, suppress(OSError):
             self._killed = True
-            with socket.socket(fileno=os.dup(self._pipe.fileno())) as pipe:
-                pipe.shutdown(socket.SHUT_RD)
             if self.status is None:  # until it is reaped, no other process can have its pid
                 os.kill(self.pid, signal.SIGKILL)
+            with socket.socket(fileno=os.dup(self._channels.pipe)) as pipe:
+                pipe.shutdown(socket.SHUT_RD)
 
     def end(self, grace: float = GRACE) -> bool:
         """Kill the process. False if it outlives `grace` seconds, as one stuck in the driver does."""
@@ -86,7 +108,7 @@ class Worker:
         while not self._reaped():
             if time.monotonic() > deadline:
                 return False
-            time.sleep(0.003)
+            time.sleep(0.005)
         return True
 
     def _reaped(self) -> bool:
@@ -95,28 +117,33 @@ class Worker:
                 self.status = self._reap(self.pid)
             return self.status is not None
 
-    def __del__(self) -> None:
-        self._log.close()
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self._channels.log)
+        close(self._channels.slate)
 
 
-def tell(news: object) -> None:
-    """In a worker: send word ahead of the result, so that it outlives a hang or a crash."""
-    assert _parent is not None
-    _parent.send(("told", news))
+def note(progress: object) -> None:
+    """In a worker: put this on the slate."""
+    assert _slate is not None
+    os.pwrite(_slate, pickle.dumps((time.monotonic_ns(), progress)), 0)
 
 
-def serve(parent: Connection) -> NoReturn:
-    global _parent
-    _parent = parent
+def serve(channels: Channels) -> NoReturn:
+    global _slate
+    _slate, parent = channels.slate, Connection(channels.pipe)
     try:
         while True:
             function, args = parent.recv()
             try:
-                parent.send(("returned", function(*args)))
+                parent.send((True, function(*args)))
             except Exception as error:
                 error.add_note(traceback.format_exc())
-                parent.send(("raised", error))
+                parent.send((False, error))
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(os.EX_SOFTWARE)  # after a sticky error, the libraries' own clean-up only prints more errors
+
+
+def _contents(file: int) -> bytes:
+    return os.pread(file, os.fstat(file).st_size, 0)
