@@ -7,7 +7,7 @@ PYTHON ?= python3
 RUN = PYTHONPATH="$(CURDIR)/harness:$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(VENV),"$(VENV)/bin/python",$(PYTHON))
 READY = $(if $(VENV),$(VENV)/.cu$(CUDA)-installed,at-hand)
 
-.PHONY: sweep suite test test-gpu test-install test-slurm test-workflows lint lint-scripts bench bench-sweep detection setup at-hand
+.PHONY: sweep suite test test-gpu test-install test-slurm test-slow lint lint-scripts bench bench-sweep detection setup at-hand
 
 sweep: $(READY)
 	@$(RUN) -m peersweep sweep $(if $(GPUS),--gpus "$(GPUS)") $(if $(MACHINE),--machine "$(MACHINE)") $(ARGS)
@@ -27,10 +27,10 @@ test-install: $(READY)
 	$(RUN) -m pytest tests/test_install.py -m slow $(ARGS)
 
 test-slurm: $(READY)
-	$(RUN) -m pytest tests/test_slurm.py tests/test_prolog.py -m slow $(ARGS)
+	$(RUN) -m pytest tests/test_slurm.py -m slow $(ARGS)
 
-test-workflows: $(READY)
-	$(RUN) -m pytest tests/test_workflows.py -m slow $(ARGS)
+test-slow: $(READY)
+	$(RUN) -m pytest -n 2 tests -m slow --ignore tests/test_install.py --ignore tests/test_slurm.py $(ARGS)
 
 lint: $(READY)
 	$(RUN) -m ruff check .

@@ -120,7 +120,7 @@ def test_a_container_started_without_its_gpus(sweep, monkeypatch):
 
 @pytest.mark.parametrize(("nvml", "error"), [("missing", "other"), ("hangs", "hang")])
 def test_without_nvml_the_gpus_are_still_swept(sweep, monkeypatch, nvml, error):
-    monkeypatch.setattr("peersweep.host.inventory.DRIVER_START", 0)
+    monkeypatch.setattr("peersweep.host.inventory.NVML_START", 0)
     report = sweep({"gpus": 2, "nvml": nvml}, timeout=3, **QUICK)
     assert (findings(report), swept(report)) == ([("error", error, ())], [0, 1])
 

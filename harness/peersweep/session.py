@@ -217,7 +217,7 @@ class Session:
             replay=wording.replay_start(trouble.devices, self.report.options),
             cure=advice(trouble.advice),
             code=trouble.code,
-            confirmed=True,
+            confirmed=trouble.confirmed,
         )
 
     def _name_the_stuck(self, findings: list[Finding]) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from peersweep.errors import ERRORS, UsageError
 from peersweep.host.inventory import Inventory
 from peersweep.host.troubles import Trouble
+from peersweep.judge import combined
 from peersweep.machine import MIB
 from peersweep.model import STACK_NAMES, Case, Gpu, Gpus, Options, Outcome, StackName
 from peersweep.options import SMALLEST
@@ -57,8 +58,11 @@ def start(runner: Runner, gpus: Gpus) -> list[Outcome]:
     """Start a process on each GPU, with each stack. Returns the starts that failed."""
 
     def on(stack: StackName, gpu: int) -> Outcome:
-        [outcome] = runner.run([Case(check="start", stack=stack, devices=(gpu,))], gpus)
-        return outcome
+        case = Case(check="start", stack=stack, devices=(gpu,))
+        [outcome] = runner.run([case], gpus)
+        if outcome.verdict != "fault":
+            return outcome
+        return combined([outcome, runner.experiment([case], 1, runner.options.timeout, until_failure=True)])
 
     outcomes = []
     for stack in reversed(runner.options.stacks) if gpus else ():  # the first stack's workers stay
@@ -91,4 +95,5 @@ def troubles(failed: list[Outcome], broken: set[StackName]) -> Iterator[Trouble]
             gpus,
             code=first.code,
             unusable=() if first.stack in broken else gpus,
+            confirmed=any(outcome.failures > 1 for outcome in outcomes),
         )

@@ -18,7 +18,9 @@ from peersweep.workers.worker import Lost
 
 T = TypeVar("T")
 
-DRIVER_START = 10.0  # seconds at the least, whatever --timeout says: an idle driver wakes each GPU in turn
+# Seconds at the least, whatever --timeout says: an idle driver wakes each GPU in turn. CUDA gets longer, since
+# to give up on it is to accuse the machine.
+NVML_START, CUDA_START = 10.0, 60.0
 
 
 class Inventory:
@@ -28,7 +30,7 @@ class Inventory:
         self.cuda_failure: Exception | None = None
         self.setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._pool = pool
-        self._timeout = max(timeout, DRIVER_START)
+        self._timeout = max(timeout, NVML_START)
         self._lock = threading.Lock()
         self._nvml = pool.fork()
 
@@ -88,7 +90,7 @@ class Inventory:
     def _view(self, environment: dict[str, str]) -> cuda.View:
         worker = self._pool.fork(environment)
         try:
-            return worker.call(cuda.view, timeout=self._timeout)
+            return worker.call(cuda.view, timeout=max(self._timeout, CUDA_START))
         except (CudaError, OSError, Lost) as failure:
             self._pool.check()
             self.cuda_failure = failure

@@ -20,6 +20,7 @@ class Trouble(NamedTuple):
     pairs: tuple[Pair, ...] = ()
     code: int | None = None
     unusable: Gpus = ()  # no case can run on these
+    confirmed: bool = True
 
 
 def of_the_driver(inventory: Inventory, selected: list[Gpu]) -> Iterator[Trouble]:
@@ -42,7 +43,15 @@ def of_the_driver(inventory: Inventory, selected: list[Gpu]) -> Iterator[Trouble
     elif failure or not selected:
         error = "hang" if isinstance(failure, Hung) else "crash" if failure else "gpu_lost"
         summary = f"CUDA will not start: {failure or 'it finds none of the GPUs on the bus'}."
-        yield Trouble("fault", error, summary, ERRORS["gpu_lost"].next_step, everyone, unusable=everyone)
+        yield Trouble(
+            "fault",
+            error,
+            summary,
+            ERRORS["gpu_lost"].next_step,
+            everyone,
+            unusable=everyone,
+            confirmed=not failure,
+        )
     elif inventory.cuda_version // 1000 < toolkit:
         summary = f"The driver supports CUDA {inventory.host.cuda}, too old for the CUDA {toolkit} libraries."
         advice = "Upgrade the driver" + (

@@ -1,5 +1,8 @@
 """The result on one screen. Colour only repeats what the words say, so that a CI log loses nothing."""
 
+import shlex
+import shutil
+import sysconfig
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -67,6 +70,9 @@ def show(report: Report, console: Console, folder: Path | None = None) -> None:
         verdict.append(Line("WORSE", regression))
     if incomplete := wording.incomplete(report):
         verdict.append(Line("INCOMPLETE", incomplete))
+    if report.findings and not shutil.which("peersweep"):  # as after `make sweep`
+        scripts = shlex.quote(sysconfig.get_path("scripts"))
+        verdict.append(Line("To replay", f"export PATH={scripts}:$PATH", paste=True))
     if folder:
         verdict.append(Line("Report", str(folder / "report.html"), paste=True))
     screen.section(verdict)

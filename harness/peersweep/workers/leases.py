@@ -31,9 +31,15 @@ class Leases:
 
         Taken in order, they cannot deadlock two runs.
         """
-        killed = False
-        for uuid in sorted(uuids):
-            file = self._held.enter_context(self._open(uuid))
+        names, killed = sorted(uuids), False
+        try:
+            self._create([*names, self._links])
+            files = [self._held.enter_context(self._open(name)) for name in names]
+        except OSError as error:
+            raise UsageError(
+                f"cannot use {error.filename}: {error.strerror}. PEERSWEEP_LOCK_DIR moves it"
+            ) from None
+        for file in files:
             if not self._try(file, fcntl.LOCK_EX):
                 holder = "".join(filter(str.isprintable, os.pread(file, 80, 0).decode(errors="replace")))
                 waiting(holder.strip() or "another run")
@@ -65,22 +71,22 @@ class Leases:
             return True
         return False
 
+    def _create(self, names: list[str]) -> None:
+        """Every user may use the folder and its files, from the moment that they exist."""
+        self._folder.parent.mkdir(parents=True, exist_ok=True)
+        umask = os.umask(0)
+        try:
+            self._folder.mkdir(mode=0o1777, exist_ok=True)
+            for name in names:
+                with suppress(FileExistsError):
+                    os.close(os.open(self._folder / name, os.O_CREAT | os.O_EXCL, 0o666))
+        finally:
+            os.umask(umask)
+
     @contextmanager
     def _open(self, name: str) -> Iterator[int]:
-        """Every user may use the folder and its files, whoever made them and whatever their umask."""
-        path = self._folder / name
-        try:
-            with suppress(FileExistsError):
-                self._folder.mkdir(parents=True)
-                self._folder.chmod(0o1777)
-            # With O_CREAT, Linux refuses to open another user's file in a sticky folder.
-            with suppress(FileExistsError):
-                made = os.open(path, os.O_CREAT | os.O_EXCL)
-                os.fchmod(made, 0o666)
-                os.close(made)
-            file = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-        except OSError as error:
-            raise UsageError(f"cannot use {path}: {error.strerror}. PEERSWEEP_LOCK_DIR moves it") from None
+        # Not O_CREAT, with which Linux refuses to open another user's file in a sticky folder.
+        file = os.open(self._folder / name, os.O_RDWR | os.O_NOFOLLOW)
         try:
             yield file
         finally:
