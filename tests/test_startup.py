@@ -80,6 +80,14 @@ def test_a_gpu_that_cannot_be_used_is_an_error_and_no_fault(sweep, keys, error):
     assert (findings(report), swept(report), exit_status(report)) == ([("error", error, (1,))], [0, 2], 3)
 
 
+@pytest.mark.parametrize(("gpus", "expected"), [(3, [(0,), (1,)]), (2, [(0, 1)])])
+def test_busy_gpus_are_a_finding_each_unless_all_are(sweep, gpus, expected):
+    report = sweep(
+        {"gpus": gpus, "faults": [{"kind": "busy", "gpu": 0}, {"kind": "busy", "gpu": 1}]}, **QUICK
+    )
+    assert [finding.devices for finding in report.findings] == expected
+
+
 @pytest.mark.parametrize("override", [{"compute_mode": "exclusive"}, {"free_mib": 1000}])
 def test_our_own_workers_never_crowd_each_other_out(sweep, override):
     report = sweep({"gpus": 4, "gpu": [{"index": n, **override} for n in range(4)]}, stack="cupy")

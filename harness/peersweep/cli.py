@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any, BinaryIO, cast
 
 import typer
 from typer import Argument, Option
@@ -182,6 +183,7 @@ def _reading(name: str) -> Iterator[BinaryIO]:
 
 
 def main() -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(prog_name="peersweep", standalone_mode=False))
     except typer.Abort:

@@ -115,6 +115,7 @@ def combined(tries: list[Outcome]) -> Outcome:
         alike[0],
         symptoms=tuple(dict.fromkeys([*alike[0].symptoms, *symptoms.values()])),
         right=tuple(via for via in alike[0].right if all(s.via != via for s in symptoms.values())),
+        gbps={method: min(o.gbps.get(method, gbps) for o in alike) for method, gbps in alike[0].gbps.items()},
         tries=sum(outcome.tries for outcome in tries),
         failures=sum(outcome.failures for outcome in alike),
         seconds=round(sum(outcome.seconds for outcome in tries), 4),

@@ -88,10 +88,11 @@ class Session:
         self._note(troubles.of_the_gpus(report.gpus))
         self._note(troubles.of_the_fabric(inventory, report.gpus))
         if self._baseline:
-            baseline.check(
-                self._baseline,
-                replace(report, options=replace(options, size=options.size or self._machine.size)),
-            )
+            # The default size follows free memory, so two runs that both left it alone may differ in it.
+            then = self._baseline.options.size
+            by_default = then == startup.payload_size(self._baseline.gpus, self._machine.size)
+            size = options.size or (then if by_default else self._machine.size)
+            baseline.check(self._baseline, replace(report, options=replace(options, size=size)))
 
     def plan(self) -> Plan:
         options, gpus = self.report.options, self.report.gpus
@@ -139,7 +140,7 @@ class Session:
         self._pool.room = startup.room(gpus, options.size)
         failed = startup.start(runner, self.usable)
         broken = startup.broken_stacks(failed, self.usable, options.stacks)
-        self._note(startup.troubles(failed, broken))
+        self._note(startup.troubles(failed, broken, self.usable))
         self._pool.room = startup.room([gpu for gpu in gpus if gpu.index in self.usable], options.size)
         report.options = replace(
             options, stacks=tuple(stack for stack in options.stacks if stack not in broken)

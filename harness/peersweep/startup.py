@@ -1,6 +1,5 @@
 """Before the first case: which GPUs were asked for, which of them start, and how much they have room for."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ from peersweep.judge import combined
 from peersweep.machine import MIB
 from peersweep.model import STACK_NAMES, Case, Gpu, Gpus, Options, Outcome, StackName
 from peersweep.options import SMALLEST
-from peersweep.text import listed, named
+from peersweep.text import grouped, listed, named
 from peersweep.workers.runner import Runner
 
 CONTEXT = 600 * MIB  # what one process's context may take of a GPU
@@ -78,12 +77,13 @@ def broken_stacks(failed: list[Outcome], gpus: Gpus, stacks: tuple[StackName, ..
     return broken if broken != set(stacks) else set()
 
 
-def troubles(failed: list[Outcome], broken: set[StackName]) -> Iterator[Trouble]:
-    """One for each way of failing."""
-    ways: defaultdict[object, list[Outcome]] = defaultdict(list)
-    for outcome in failed:
-        ways[outcome.error, outcome.code, outcome.stack in broken].append(outcome)
-    for outcomes in ways.values():
+def troubles(failed: list[Outcome], broken: set[StackName], tried: Gpus) -> Iterator[Trouble]:
+    """One for each GPU, but one in all where every GPU fails in the same way."""
+    causes: list[list[Outcome]] = []
+    for alike in grouped(failed, lambda outcome: (outcome.error, outcome.stack in broken)).values():
+        by_gpu = grouped(alike, lambda outcome: outcome.devices)
+        causes += [alike] if len(by_gpu) == len(tried) else by_gpu.values()
+    for outcomes in causes:
         first, gpus = outcomes[0], tuple(sorted({outcome.devices[0] for outcome in outcomes}))
         stacks = listed(sorted({STACK_NAMES[outcome.stack] for outcome in outcomes}))
         error, code = first.error or "other", f" (error {first.code})" if first.code else ""

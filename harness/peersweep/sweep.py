@@ -7,17 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from peersweep import speed
-from peersweep.checks import CHECKS
 from peersweep.diagnosis.lab import OutOfBudget, gpus_of
 from peersweep.diagnosis.localise import FIRST_TRIES
 from peersweep.host import nvml
 from peersweep.host.inventory import Inventory
 from peersweep.judge import Floor, combined, skipped
-from peersweep.machine import MIB, Machine
-from peersweep.model import Case, Outcome, Pair, Report, Xid
+from peersweep.machine import Machine
+from peersweep.model import Case, Outcome, Report, Xid
 from peersweep.plan import Plan, stages
-from peersweep.seen import Step
-from peersweep.text import named
+from peersweep.text import byte_size, named
 from peersweep.workers.pool import Pool, Stopped
 from peersweep.workers.runner import Runner
 
@@ -40,7 +38,6 @@ class Sweep:
         self._lock = threading.Lock()
         self._outcomes: dict[Case, Outcome] = {}
         self._order: dict[Case, int] = {}
-        self._dead_ends: list[Outcome] = []
         self._running: dict[int, tuple[Case, float]] = {}
         self._failed_fast = False
 
@@ -120,7 +117,7 @@ class Sweep:
         results = self._runner.run(batch, self._plan.gpus, self._excuse)
         self._running[thread] = batch[0], time.monotonic()
         for done, outcome in enumerate(results, 1):
-            self._learn(outcome)
+            self._runner.dead_ends.learn(outcome)
             self.record(outcome)
             outcomes.append(outcome)
             self._running[thread] = batch[done % len(batch)], time.monotonic()
@@ -137,61 +134,28 @@ class Sweep:
             if gpu.index in case.devices and (width := self._inventory.ask(nvml.pcie_width, gpu.index)):
                 gpu.pcie_width_under_load = max(width, gpu.pcie_width_under_load or 0)
 
-    def _learn(self, outcome: Outcome) -> None:
-        for symptom in outcome.symptoms:
-            if symptom.error == "hang" and symptom.pair and len(set(symptom.pair)) == 2:
-                a, b = symptom.pair
-                self._runner.hanging[Step(symptom.pair, symptom.via).path] = (
-                    f"GPU {a} is known to hang on GPU {b}"
-                )
-            elif symptom.error == "hang" or (
-                symptom.error == "too_many_peers" and outcome.check == "peer_access"
-            ):
-                self._dead_ends.append(outcome)
-
     def _excuse(self, case: Case) -> Outcome | None:
-        reason = self._plan.reason_to_skip(case)
-        for end in self._dead_ends:
-            if end.error == "too_many_peers":
-                if (
-                    case.devices == end.devices
-                    and CHECKS[case.check].kind == "pair"
-                    and case.check != end.check
-                ):
-                    reason = reason or "no peer slot is left for this pair"
-            elif set(end.devices) <= set(case.devices) and (
-                case.check == end.check or CHECKS[end.check].kind == "pair"
-            ):
-                reason = reason or f"{end.check} is known to hang on {named(end.devices)}"
+        reason = self._plan.reason_to_skip(case) or self._runner.dead_ends.reason_to_skip(case)
         return skipped(case, reason) if reason else None
 
     def _measure(self, cases: list[Case]) -> None:
         """A link can be called slow only once its siblings are in, and then it is measured again."""
         report, judge = self._report, self._runner.judge
         outcomes = [outcome for case in cases for outcome in self._run([case])]
+        too_small = (
+            f"Transfers under {byte_size(self._machine.judged_size)} are too small to judge a link by."
+        )
         if least := report.options.min_gbps:
             floor = Floor(least, f"under the {least:g} that was asked for")
             judge.floors |= {
                 (o.stack, (o.devices[0], o.devices[-1]), via): floor for o in outcomes for via in o.gbps
             }
         elif report.options.size >= self._machine.judged_size:
-            judge.floors |= speed.floors(outcomes, report.gpus, report.links, self._shared)
-        elif (
-            note
-            := f"Transfers under {self._machine.judged_size // MIB} MiB are too small to judge a link by."
-        ) not in report.notes:
-            report.notes.append(note)
+            judge.floors |= speed.floors(outcomes, report.gpus, report.links, self._inventory.may_be_shared)
+        elif too_small not in report.notes:
+            report.notes.append(too_small)
         for first in map(judge.paced, outcomes):
             if first.error == "slow":
                 [second] = self._run([first.case])
                 self.record(combined([first, second]) if second.error == "slow" else second)
         self._conclude([self._outcomes[case] for case in cases])
-
-    def _shared(self, pair: Pair) -> bool:
-        """Programs on other GPUs share the PCIe tree, and so may those on GPUs that are hidden from us."""
-        installed = self._inventory.installed
-        busy = {gpu.index for gpu in installed if gpu.compute_programs}
-        if self._inventory.nvml_failure or busy.intersection(pair):
-            return True
-        over_pcie = any(link.pair == pair and not link.nvlinks for link in self._report.links)
-        return over_pcie and (bool(busy) or self._inventory.on_the_bus > len(installed))

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from peersweep.errors import CudaError
 from peersweep.host import cuda, libraries, nvml, sysfs
 from peersweep.machine import Machine
-from peersweep.model import Gpu, Link
+from peersweep.model import Gpu, Link, Pair
 from peersweep.workers.pool import Pool
 from peersweep.workers.worker import Lost
 
 T = TypeVar("T")
 
-# Seconds at the least, whatever --timeout says: an idle driver wakes each GPU in turn. CUDA gets longer, since
-# to give up on it is to accuse the machine.
+# Seconds at the least, whatever --timeout says: an idle driver wakes each GPU in turn. CUDA gets longer,
+# since to give up on it is to accuse the machine.
 NVML_START, CUDA_START = 10.0, 60.0
 
 
@@ -86,6 +86,14 @@ class Inventory:
             and not self._pool.stopped.wait(0.5)
         ):
             self.read_usage(patience - 0.5)
+
+    def may_be_shared(self, pair: Pair) -> bool:
+        """Programs on other GPUs share the PCIe tree, and so may those on GPUs that are hidden from us."""
+        busy = {gpu.index for gpu in self.installed if gpu.compute_programs}
+        if self.nvml_failure or busy.intersection(pair):
+            return True
+        over_pcie = any(link.pair == pair and not link.nvlinks for link in self.links)
+        return over_pcie and (bool(busy) or self.on_the_bus > len(self.installed))
 
     def _view(self, environment: dict[str, str]) -> cuda.View:
         worker = self._pool.fork(environment)

@@ -44,9 +44,9 @@ def show(report: Report, console: Console, folder: Path | None = None) -> None:
     screen = Screen(console)
     if report.virtual:
         screen.put(Text(virtual_label(report.machine), "bold"))
-    screen.prose(
-        f"{tables.models(report.gpus)}, driver {report.host.driver or 'not found'}, seed {report.seed}"
-    )
+    if report.gpus or report.complete:  # else it was stopped before it had looked
+        driver = report.host.driver or "not found"
+        screen.prose(f"{tables.models(report.gpus)}, driver {driver}, seed {report.seed}")
 
     if cases := wording.few_cases(report):
         screen.section(_shouted(cases))

@@ -192,7 +192,7 @@ def _read(path: Path) -> MachineFile:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise ValueError(f"larger than {MAX_FILE_BYTES >> 20} MiB, which no machine file is")
-    table = tomllib.loads(content.decode("utf-8-sig"))
+    table = tomllib.loads(content.decode("utf-8-sig").replace("\xa0", " "))  # as pasted from a web page
     # Checked first, because a newer format is the real cause of any unknown key that it brings.
     if isinstance(version := table.get("format"), int) and version != FORMAT:
         advice = ": upgrade peersweep" if version > FORMAT else ""

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from peersweep.checks import CHECKS
+from peersweep.dead_ends import DeadEnds
 from peersweep.judge import Judge, combined, skipped
 from peersweep.model import Case, Gpus, Options, Outcome
-from peersweep.seen import Step
 from peersweep.workers.leases import Leases
 from peersweep.workers.order import Order, Timing
 from peersweep.workers.pool import Pool
@@ -25,7 +25,7 @@ class Runner:
     def __init__(self, pool: Pool, leases: Leases, options: Options, timing: Timing, judge: Judge) -> None:
         self.options = options
         self.judge = judge
-        self.hanging: dict[Step, str] = {}
+        self.dead_ends = DeadEnds()
         self._pool = pool
         self._leases = leases
         self._timing = timing
@@ -39,7 +39,7 @@ class Runner:
         while waiting:
             try:
                 with self._crew(
-                    waiting, Crew(self._pool, visible, self.options.timeout, self.hanging)
+                    waiting, Crew(self._pool, visible, self.options.timeout, self.dead_ends.paths)
                 ) as crew:
                     while waiting:
                         yield excuse(waiting[0]) or self._repeat(crew, waiting[0], self.options.repeat)
@@ -48,7 +48,7 @@ class Runner:
                 # A driver may free a peer slot only when its process ends, so end them all.
                 with self._pool.turn(visible), self._leases.links(CHECKS[waiting[0].check].timed):
                     self._pool.dismiss_idle()
-                    crew = Crew(self._pool, visible, self.options.timeout, self.hanging, fresh=True)
+                    crew = Crew(self._pool, visible, self.options.timeout, self.dead_ends.paths, fresh=True)
                     outcome = self._repeat(crew, waiting.pop(0), self.options.repeat)
                     crew.disband()
                 yield outcome
