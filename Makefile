@@ -5,6 +5,9 @@ VENV ?= .venv$(filter-out 12,$(CUDA))
 PYTHON ?= python3
 
 RUN = PYTHONPATH="$(CURDIR)/harness:$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(VENV),"$(VENV)/bin/python",$(PYTHON))
+# NCCL is a large download, and the virtual machine has its own.
+NCCL = $(if $(wildcard /dev/nvidiactl),$(COMMA)nccl-cu$(CUDA))
+COMMA = ,
 READY = $(if $(VENV),$(VENV)/.cu$(CUDA)-installed,at-hand)
 
 .PHONY: sweep suite test test-gpu test-install test-slurm test-slow lint lint-scripts bench bench-sweep detection setup at-hand
@@ -57,7 +60,7 @@ $(VENV)/.cu$(CUDA)-installed: pyproject.toml constraints/cu$(CUDA).txt
 	@test -z "$(filter-out $@,$(wildcard $(VENV)/.cu*-installed))" || { echo "$(VENV) is for another CUDA: remove it, or set VENV=" >&2; false; }
 	@echo "Setting up $(VENV) for CUDA $(CUDA)." >&2
 	@$(PYTHON) -m venv "$(VENV)" >&2
-	@"$(VENV)/bin/python" -m pip install --quiet --constraint constraints/cu$(CUDA).txt --editable ".[cu$(CUDA),dev]" >&2
+	@"$(VENV)/bin/python" -m pip install --quiet --constraint constraints/cu$(CUDA).txt --editable ".[cu$(CUDA),dev$(NCCL)]" >&2
 	@touch "$@"
 
 at-hand:

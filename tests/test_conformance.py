@@ -2,6 +2,7 @@
 
 Where the two differ, the virtual one is wrong. Only what NVIDIA documents is asserted, and where its
 documents allow several answers, all are accepted. Each question is a function that runs in a fresh child.
+They need whole GPUs in default compute mode.
 """
 
 import os
@@ -338,21 +339,22 @@ def test_enabling_leaves_the_current_device_current(start_process, stack, peers)
     assert start_process(stack)(enable_a_peer_with_no_context, *reversed(peers)) == (0, set())
 
 
-def copy_between_busy_devices(stack):
+def copy_after_a_kernel(stack):
     stack.use(1)
     target = buffer_of(stack, 0)
-    stack.memset(target, 0xFF, SIZE)
+    stack.synchronize()
     stack.use(0)
     source = buffer_of(stack, 3)
     stack.launch(kernels.add(source, source, WORDS, "int32"))
     stack.copy(target, 1, source, 0, SIZE)
+    stack.synchronize()
     stack.use(1)
     return values_at(stack, target), code(stack.disable_peer_access, 0)
 
 
 @on_both_stacks
-def test_a_copy_needs_no_peer_access_and_is_ordered_against_both_devices(on_gpu, stack, two_gpus):
-    assert on_gpu(copy_between_busy_devices, stack) == ({6}, 705)
+def test_a_copy_needs_no_peer_access_and_follows_its_own_stream(on_gpu, stack, two_gpus):
+    assert on_gpu(copy_after_a_kernel, stack) == ({6}, 705)
 
 
 # IPC
@@ -473,11 +475,11 @@ def nvml_refusals(stack):
     handles = nvml_handles()
     handle = handles[cuda_uuids()[0]]
     events = pynvml.nvmlEventSetCreate()
-    pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
+    refused = status(pynvml.nvmlDeviceRegisterEvents, handle, pynvml.nvmlEventTypeXidCriticalError, events)
     return (
         status(pynvml.nvmlDeviceGetHandleByIndex, len(handles)),
         status(pynvml.nvmlDeviceGetNvLinkState, handle, 1000),
-        status(pynvml.nvmlEventSetWait_v2, events, 1),
+        None if refused else status(pynvml.nvmlEventSetWait_v2, events, 1),
     )
 
 
@@ -485,7 +487,7 @@ def test_nvml_refuses_with_its_documented_codes(on_gpu):
     bad_index, bad_link, no_event = on_gpu(nvml_refusals)
     assert bad_index == pynvml.NVML_ERROR_INVALID_ARGUMENT
     assert bad_link in (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_SUPPORTED)
-    assert no_event == pynvml.NVML_ERROR_TIMEOUT
+    assert no_event in (pynvml.NVML_ERROR_TIMEOUT, None)  # not every GPU or sandbox has events
 
 
 def nvml_on_a_pair(stack, *ordinals):
@@ -505,5 +507,8 @@ def processes_on_our_gpu(stack):
     return len(pynvml.nvmlDeviceGetComputeRunningProcesses(nvml_handles()[cuda_uuids()[0]]))
 
 
-def test_nvml_lists_a_process_that_has_a_context(on_gpu):
-    assert on_gpu(processes_on_our_gpu) >= 1  # a container may show us under the host's pid
+def test_nvml_lists_a_process_that_has_a_context(on_gpu, request):
+    listed = on_gpu(processes_on_our_gpu)
+    if not listed and request.config.getoption("--machine") == "real":
+        pytest.skip("NVML lists no process here, as in some containers")
+    assert listed >= 1  # a container may show us under the host's pid

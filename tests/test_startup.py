@@ -114,13 +114,12 @@ def test_a_driver_that_will_not_start(sweep, keys, verdict, error, words):
     assert words in report.findings[0].summary + report.findings[0].cure.text
 
 
-def no_library():
+def no_library(toolkit):
     raise OSError("libcuda.so.1: cannot open shared object file")
 
 
 def test_a_container_started_without_its_gpus(sweep, monkeypatch):
     monkeypatch.setattr(cuda, "view", no_library)
-    monkeypatch.setattr("peersweep.host.sysfs.nvidia_gpus", lambda root: ["0000:1a:00.0"])
     report = sweep({"gpus": 1, "nvml": "missing"})
     assert (findings(report), exit_status(report)) == ([("fault", "gpu_lost", ())], 1)
     assert "--gpus all" in report.findings[0].cure.text

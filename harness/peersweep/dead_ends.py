@@ -1,7 +1,7 @@
 """What a sweep has learnt not to try again: a hang costs a timeout, and a 711 every worker."""
 
 from peersweep.checks import PAIR_CHECKS
-from peersweep.model import Case, Outcome
+from peersweep.model import Case, Gpus, Outcome
 from peersweep.seen import Step
 from peersweep.text import named
 
@@ -9,25 +9,29 @@ from peersweep.text import named
 class DeadEnds:
     def __init__(self) -> None:
         self.paths: dict[Step, str] = {}  # a case skips when it comes to one of these, for this reason
-        self._hung: list[Outcome] = []  # on one GPU, or in no transfer that can be named
+        self.bad_company: set[int] = set()  # GPUs on which merely opening a context fails
+        self._hung: dict[tuple[Gpus, str | None], str] = {}  # GPUs, for one check or for all, and the reason
         self._full: list[Outcome] = []
 
     def learn(self, outcome: Outcome) -> None:
         if outcome.error == "too_many_peers" and outcome.check == "peer_access":
             self._full.append(outcome)
-        for hang in (symptom for symptom in outcome.symptoms if symptom.error == "hang"):
-            if hang.pair and hang.pair[0] != hang.pair[1]:
-                self.paths[Step(hang.pair, hang.via).path] = "GPU {} is known to hang on GPU {}".format(
-                    *hang.pair
-                )
-            else:
-                self._hung.append(outcome)
+        for symptom in outcome.symptoms if outcome.verdict == "fault" else ():
+            gpus = tuple(dict.fromkeys(symptom.pair or outcome.devices))
+            if symptom.pair and len(gpus) == 1 and not symptom.via and symptom.error != "wrong_data":
+                self.bad_company.update(gpus)
+            if symptom.error == "hang" and symptom.pair and len(gpus) == 2:
+                reason = "GPU {} is known to hang on GPU {}".format(*gpus)
+                self.paths[Step(symptom.pair, symptom.via).path] = reason
+            elif symptom.error == "hang":
+                # A group's hang may be its own check's doing. One on a pair, or a GPU, would hit any check.
+                check = None if symptom.pair or outcome.check in PAIR_CHECKS else outcome.check
+                self._hung[gpus, check] = f"{outcome.check} is known to hang on {named(gpus)}"
 
     def reason_to_skip(self, case: Case) -> str | None:
-        for hung in self._hung:
-            # A group's hang may be its own check's doing. One on a pair, or on a GPU, would hit any check.
-            if set(hung.devices) <= set(case.devices) and hung.check in (case.check, *PAIR_CHECKS):
-                return f"{hung.check} is known to hang on {named(hung.devices)}"
+        for (gpus, check), reason in list(self._hung.items()):
+            if set(gpus) <= set(case.devices) and check in (None, case.check):
+                return reason
         needs_a_slot = case.check in PAIR_CHECKS and case.check != "peer_access"
         if needs_a_slot and any(full.devices == case.devices for full in self._full):
             return "no peer slot is left for this pair"

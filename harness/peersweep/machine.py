@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from peersweep import virtual
-from peersweep.host.sysfs import nvidia_gpus
+from peersweep.host.sysfs import GPU, nvidia_devices
 from peersweep.virtual import spec
 from peersweep.workers.order import Timing
 
@@ -55,4 +55,4 @@ def shows_nvidia(root: Path = Path("/")) -> bool:
     """Any sign at all counts: sweeping a model on a host that has lost its GPUs would be a false pass."""
     traces = ("dev/nvidia*", "proc/driver/nvidia", "usr/bin/nvidia-smi", "usr/lib*/libcuda.so.1",
               "usr/lib/*/libcuda.so.1", "usr/lib/wsl/lib/libcuda.so.1")  # fmt: skip
-    return any(any(root.glob(trace)) for trace in traces) or bool(nvidia_gpus(root / "sys"))
+    return any(any(root.glob(trace)) for trace in traces) or bool(nvidia_devices(root / "sys", GPU))

@@ -14,12 +14,13 @@ from peersweep.conclude import with_findings
 from peersweep.diagnosis import evidence, wording
 from peersweep.diagnosis.findings import advice, diagnose
 from peersweep.diagnosis.lab import no_lab
+from peersweep.errors import ERRORS
 from peersweep.host import libraries, nvml, troubles
 from peersweep.host.inventory import Inventory
 from peersweep.host.troubles import Trouble
 from peersweep.judge import Judge
 from peersweep.machine import Machine
-from peersweep.model import Case, Finding, Gpus, Options, Report, Stats
+from peersweep.model import Case, Finding, Gpu, Gpus, Options, Report, Stats
 from peersweep.plan import Plan
 from peersweep.report import baseline, store, terminal
 from peersweep.sweep import Sweep
@@ -76,7 +77,11 @@ class Session:
 
     @property
     def usable(self) -> Gpus:
-        return tuple(gpu.index for gpu in self.report.gpus if gpu.index not in self._unusable)
+        return tuple(gpu.index for gpu in self._usable_gpus)
+
+    @property
+    def _usable_gpus(self) -> list[Gpu]:
+        return [gpu for gpu in self.report.gpus if gpu.index not in self._unusable]
 
     def survey(self) -> None:
         """Find and select the GPUs. It creates no context, takes no lease and writes no file."""
@@ -85,7 +90,7 @@ class Session:
         report.host, report.gpus = inventory.host, startup.select(inventory, options)
         report.links = [link for link in inventory.links if set(self.usable).issuperset(link.pair)]
         self._note(troubles.of_the_driver(inventory, report.gpus))
-        self._note(troubles.of_the_gpus(report.gpus))
+        self._note(troubles.of_the_gpus(self._usable_gpus))
         self._note(troubles.of_the_fabric(inventory, report.gpus))
         if self._baseline:
             # The default size follows free memory, so two runs that both left it alone may differ in it.
@@ -119,15 +124,16 @@ class Session:
         if report.virtual:
             self._say(terminal.virtual_label(report.machine))
         store.Journal(self.folder, report)  # from here on, an earlier run's report cannot pass for this one's
-        self._pool.uuids = {gpu.index: gpu.uuid for gpu in report.gpus if gpu.index in self.usable}
+        self._pool.uuids = {gpu.index: gpu.uuid for gpu in self._usable_gpus}
         killed = self._leases.take(
             self._pool.uuids.values(), lambda holder: self._say(f"Waiting for {holder}.")
         )
         # The workers of a killed run take a moment to go, and would be mistaken for other programs.
         inventory.read_usage(patience=GRACE if killed else 0)
-        inventory.ask(nvml.watch_xids, list(self.usable))
+        gpus = self._usable_gpus
+        for gpu in gpus:
+            inventory.ask(nvml.watch_xids, gpu)
 
-        gpus = [gpu for gpu in report.gpus if gpu.index in self.usable]
         options = replace(
             report.options, size=report.options.size or startup.payload_size(gpus, self._machine.size)
         )
@@ -164,6 +170,7 @@ class Session:
         if not sweep.run(cases, min(lanes, startup.lanes(len(self.usable)), max(1, self._pool.room - 1))):
             self.stop("fail_fast")
             raise Stopped
+        self._roll_call(sweep)
         report.cases, report.complete = sweep.outcomes(), True
         if investigate and any(case.verdict in ("fault", "limit") for case in report.cases):
             self._say("Shrinking what failed, and trying cures.")
@@ -184,6 +191,7 @@ class Session:
         self._leases.release()
 
     def finish(self) -> tuple[Report, Path]:
+        stuck = self._pool.stuck()
         self.close()
         report = self.report
         report.complete &= report.stopped != "interrupted"
@@ -191,17 +199,36 @@ class Session:
         if self.sweep:
             report.cases = self.sweep.outcomes()
             report.notes += self.sweep.unfinished()
+            retried = (case for case in report.cases if case.verdict == "pass" and case.detail)
+            report.notes += [
+                f"{case.check} passed on {named(case.devices)}, but {case.detail}." for case in retried
+            ]
         report.notes += [
             f"{narrow[0].upper()}{narrow[1:]}." for narrow in map(evidence.narrowed, report.gpus) if narrow
         ]
         findings = diagnose(report) if self._findings is None else self._findings
-        self._name_the_stuck(findings)
+        self._name_the_stuck(findings, stuck)
+        if self._pool.failure:
+            findings.append(
+                self._finding(Trouble("error", "other", f"The run broke off: {self._pool.failure}."))
+            )
         report = with_findings(report, findings)
         if self._baseline:
             report.changes = baseline.changes(self._baseline, report)
         self.folder = self.folder or store.create(self._out)
         store.save(report, self.folder)
         return report, self.folder
+
+    def _roll_call(self, sweep: Sweep) -> None:
+        """A GPU can fall off the bus, or NVML fail, at any time, and no case need have noticed."""
+        for gpu in self._usable_gpus:
+            self._inventory.ask(nvml.pcie_width, gpu)
+        sweep.read_xids()
+        self.report.notes += self._inventory.notes()
+        if self.usable:
+            self._note(troubles.of_nvml(self._inventory))
+        self._note(troubles.of_the_gpus(self._usable_gpus))
+        self._note(troubles.of_the_xids(self.report.xids, self._usable_gpus))
 
     def _note(self, found: Iterable[Trouble]) -> None:
         for trouble in found:
@@ -216,21 +243,24 @@ class Session:
             pairs=trouble.pairs,
             summary=trouble.summary,
             replay=wording.replay_start(trouble.devices, self.report.options),
-            cure=advice(trouble.advice),
+            cure=advice(trouble.advice or ERRORS[trouble.error].next_step),
             code=trouble.code,
             confirmed=trouble.confirmed,
         )
 
-    def _name_the_stuck(self, findings: list[Finding]) -> None:
-        for pid, gpus in self._pool.abandoned.items():
-            text = f"Process {pid} survived SIGKILL, and was abandoned."
+    def _name_the_stuck(self, findings: list[Finding], stuck: set[int]) -> None:
+        for worker, gpus in self._pool.abandoned.items():
+            text = f"Process {worker.pid} survived SIGKILL, and was abandoned."
+            hangs = (found for found in findings if found.error == "hang" and set(found.devices) & set(gpus))
             if not gpus:
                 self.report.notes.append(text)
-                continue
-            text += f" Nothing more ran on {named(gpus)}: a reset is needed (nvidia-smi -r, or a reboot)."
-            hangs = (found for found in findings if found.error == "hang" and set(found.devices) & set(gpus))
-            if finding := next(hangs, None):
-                finding.details.append(text)
-                finding.confirmed = True
+            elif not stuck.issuperset(gpus):
+                text += f" It ended later, but until then the cases on {named(gpus)} were skipped."
+                findings.append(self._finding(Trouble("error", "gpu_busy", text, "Sweep again.", gpus)))
             else:
-                findings.insert(0, self._finding(Trouble("fault", "hang", text, "Reset the GPUs.", gpus)))
+                text += f" Nothing more ran on {named(gpus)}: a reset is needed (nvidia-smi -r, or a reboot)."
+                if finding := next(hangs, None):
+                    finding.details.append(text)
+                    finding.confirmed = True
+                else:
+                    findings.insert(0, self._finding(Trouble("fault", "hang", text, "Reset the GPUs.", gpus)))

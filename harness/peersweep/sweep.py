@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from peersweep import speed
+from peersweep.checks import PAIR_CHECKS
 from peersweep.diagnosis.lab import OutOfBudget, gpus_of
 from peersweep.diagnosis.localise import FIRST_TRIES
 from peersweep.host import nvml
@@ -81,7 +82,8 @@ class Sweep:
             raise OutOfBudget
         timeout = self._report.options.timeout
         quick = [o.seconds / o.tries for o in self._outcomes.values() if o.verdict == "pass" and o.right]
-        if hangs and quick:  # the full wait has shown that there is a hang: these cases only place it
+        # The full wait has shown that there is a hang, and these only place it. NCCL takes seconds to start.
+        if hangs and quick and all(case.check in PAIR_CHECKS for case in cases):
             timeout = min(timeout, max(SHORTEST_WAIT, 50 * median(quick)))
         self.read_xids()
         try:
@@ -131,7 +133,7 @@ class Sweep:
     def _read_widths(self, case: Case) -> None:
         """An idle PCIe link saves power, so its width means something only straight after work."""
         for gpu in self._report.gpus:
-            if gpu.index in case.devices and (width := self._inventory.ask(nvml.pcie_width, gpu.index)):
+            if gpu.index in case.devices and (width := self._inventory.ask(nvml.pcie_width, gpu)):
                 gpu.pcie_width_under_load = max(width, gpu.pcie_width_under_load or 0)
 
     def _excuse(self, case: Case) -> Outcome | None:

@@ -17,9 +17,9 @@ class Sighting(NamedTuple):
     @property
     def site(self) -> Gpus:
         """The one GPU or the pair that was at work, or nothing where a group's failure names neither."""
-        if self.outcome.check in PAIR_CHECKS or self.outcome.count == 1:
-            return self.outcome.devices
-        return tuple(dict.fromkeys(self.symptom.pair or ()))
+        if self.symptom.pair:
+            return tuple(dict.fromkeys(self.symptom.pair))
+        return self.outcome.devices if self.outcome.check in PAIR_CHECKS or self.outcome.count == 1 else ()
 
 
 @dataclass
@@ -39,8 +39,11 @@ class Cause:
 
     @classmethod
     def of(cls, sightings: list[Sighting]) -> "Cause":
-        outcome, symptom = min(sightings, key=_plainness)
-        cause = cls(outcome.verdict, sightings, outcome.case, symptom, outcome.tries, outcome.failures)
+        outcome, symptom = first = min(sightings, key=_plainness)
+        witness = outcome.case
+        if outcome.check in PAIR_CHECKS and first.site != outcome.devices:  # a context that would not open
+            witness = Case(check="narrow_as", stack=outcome.stack, devices=first.site)
+        cause = cls(outcome.verdict, sightings, witness, symptom, outcome.tries, outcome.failures)
         cause.vias = {sighting.symptom.via: True for sighting in sightings if sighting.symptom.via}
         cause.stacks = {sighting.outcome.stack: True for sighting in sightings}
         return cause

@@ -33,28 +33,28 @@ class Pharmacy:
     selecting: Callable[[Gpus], str]  # the settings that show a program these GPUs alone
     faults: list[Cause]
     avoid: BadSets = field(default_factory=set)  # what every good set must leave out
-    _tried: dict[tuple[Case, ...], Outcome] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.avoid = self.avoid.union(*map(bad_sets, self.faults))
 
-    def remedies(self, cause: Cause | None) -> list[Remedy]:
-        """Those that keep every GPU, then the largest good set. None asks for that set alone."""
-        found = []
+    def other_routes(self, cause: Cause) -> list[Remedy]:
+        """Ways round a pair that keep every GPU which works alone."""
         with suppress(OutOfBudget):
-            if cause and len(cause.witness.devices) > 1:
-                found += self._other_routes(cause)
+            return self._other_routes(cause) if len(cause.witness.devices) > 1 else []
+        return []
+
+    def good_set(self, cause: Cause | None = None) -> Remedy | None:
+        """The largest set that avoids every fault, and this cause too if it is a limit."""
+        with suppress(OutOfBudget):
             if good := self._good_set(cause if cause and cause.verdict == "limit" else None):
-                found.append(Remedy(self.selecting(good), good, verified=True))
-        return found
+                return Remedy(self.selecting(good), good, verified=True)
+        return None
 
     def _run(self, *cases: Case) -> Outcome:
-        if cases not in self._tried:
-            tries = max((patience(fault) for fault in self.faults if fault.failures < fault.tries), default=1)
-            self._tried[cases] = self.lab(
-                cases, tries if len(cases) == 1 else min(tries, PROOF_TRIES), until_failure=True, hangs=False
-            )
-        return self._tried[cases]
+        tries = max((patience(fault) for fault in self.faults if fault.failures < fault.tries), default=1)
+        return self.lab(
+            cases, tries if len(cases) == 1 else min(tries, PROOF_TRIES), until_failure=True, hangs=False
+        )
 
     def _works(self, *cases: Case) -> bool:
         return self._run(*cases).verdict == "pass"

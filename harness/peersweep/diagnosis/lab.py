@@ -25,15 +25,39 @@ def no_lab(cases: Sequence[Case], tries: int, *, until_failure: bool, hangs: boo
     raise OutOfBudget
 
 
-def within(budget: int, lab: Lab) -> Lab:
-    left = iter(range(budget))
+class Notebook:
+    """A lab that answers no question twice, and keeps every fault that it saw."""
 
-    def limited(cases: Sequence[Case], tries: int, *, until_failure: bool, hangs: bool) -> Outcome:
-        if next(left, None) is None:
-            raise OutOfBudget(f"Shrinking ran out of its budget of {budget} cases (--budget)")
-        return lab(cases, tries, until_failure=until_failure, hangs=hangs)
+    def __init__(self, lab: Lab, budget: int) -> None:
+        self.faults: list[Outcome] = []
+        self._lab = lab
+        self._budget = budget
+        self._spent: set[tuple[object, ...]] = set()
+        self._answers: dict[tuple[object, ...], Outcome] = {}
 
-    return limited
+    def __call__(self, cases: Sequence[Case], tries: int, *, until_failure: bool, hangs: bool) -> Outcome:
+        question = (*cases, tries, until_failure)
+        if question not in self._answers:
+            self._answers[question] = outcome = self._lab(
+                cases, tries, until_failure=until_failure, hangs=hangs
+            )
+            # One slow measurement, or one short wait, is too little to accuse a link by.
+            if (
+                outcome.verdict == "fault"
+                and outcome.error != "slow"
+                and not (hangs and outcome.error == "hang")
+            ):
+                self.faults.append(outcome)
+        return self._answers[question]
+
+    def within_budget(
+        self, cases: Sequence[Case], tries: int, *, until_failure: bool, hangs: bool
+    ) -> Outcome:
+        question = (*cases, tries, until_failure)
+        if question not in self._spent and len(self._spent) >= self._budget:
+            raise OutOfBudget(f"Shrinking ran out of its budget of {self._budget} cases (--budget)")
+        self._spent.add(question)
+        return self(cases, tries, until_failure=until_failure, hangs=hangs)
 
 
 def gpus_of(case: Case) -> Gpus:

@@ -18,9 +18,12 @@ class View(NamedTuple):
     peers: frozenset[tuple[str, str]] = frozenset()  # by bus id
 
 
-def view() -> View:
+def view(toolkit: int) -> View:
     """Raises OSError where there is no driver library."""
-    ctypes.CDLL("libcuda.so.1")
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    if 0 < version.value < toolkit * 1000:  # the toolkit's bindings cannot even load such a driver
+        return View(version.value)
     from cuda.bindings import driver
 
     def call(function: Any, *args: Any) -> Any:
@@ -50,12 +53,11 @@ def view() -> View:
             compute_capability=(major, minor),
         )
 
-    version = call(driver.cuDriverGetVersion)
     try:
         call(driver.cuInit, 0)
     except CudaError as error:
         if error.code == NO_DEVICE:
-            return View(version)
+            return View(version.value)
         raise
     devices = [call(driver.cuDeviceGet, ordinal) for ordinal in range(call(driver.cuDeviceGetCount))]
     gpus = tuple(describe(*numbered) for numbered in enumerate(devices))
@@ -64,4 +66,4 @@ def view() -> View:
         for a, b in permutations(gpus, 2)
         if call(driver.cuDeviceCanAccessPeer, devices[a.index], devices[b.index])
     )
-    return View(version, gpus, peers)
+    return View(version.value, gpus, peers)

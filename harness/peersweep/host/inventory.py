@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable
 from itertools import permutations
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from peersweep.errors import CudaError
 from peersweep.host import cuda, libraries, nvml, sysfs
 from peersweep.machine import Machine
 from peersweep.model import Gpu, Link, Pair
+from peersweep.text import listed
 from peersweep.workers.pool import Pool
 from peersweep.workers.worker import Lost
 
@@ -36,9 +37,14 @@ class Inventory:
 
         survey = self.ask(nvml.survey) or nvml.Survey(None, [], [])
         view = self._view({})
-        self.cuda_version = view.version
-        self.on_the_bus = len(sysfs.nvidia_gpus(machine.sysfs))
+        self.driver_too_old = 0 < view.version < libraries.toolkit() * 1000
+        self.on_the_bus = sysfs.nvidia_devices(machine.sysfs, sysfs.GPU)
+        self.has_switches = bool(sysfs.nvidia_devices(machine.sysfs, sysfs.NVSWITCH))
         self.installed = survey.gpus or _by_bus(view.gpus)
+        for gpu in self.installed:  # some sandboxes keep the bus from NVML
+            gpu.bus_id = gpu.bus_id or next(
+                (other.bus_id for other in view.gpus if other.uuid == gpu.uuid), ""
+            )
         self.granted = _granted(self.installed, view.gpus, self.setting)
         self.host.driver, self.host.installed = survey.driver, len(self.installed)
         self.host.cuda = f"{view.version // 1000}.{view.version % 1000 // 10}" if view.version else None
@@ -48,7 +54,7 @@ class Inventory:
             gpu.iommu, gpu.acs = sysfs.iommu(machine.sysfs, gpu.bus_id), sysfs.acs(machine.sysfs, gpu.bus_id)
             if gpu.mig and gpu.bus_id in shown:
                 gpu.uuid = shown[gpu.bus_id].uuid.replace("GPU-", "MIG-")
-            elif not (gpu.lost or gpu.bus_id in shown or self.cuda_failure):
+            elif not (gpu.lost or gpu.mig or gpu.bus_id in shown or self.cuda_failure or self.driver_too_old):
                 # An entry that CUDA cannot resolve hides all that follow it, so ask for this one alone.
                 gpu.lost = not self._view({"CUDA_VISIBLE_DEVICES": gpu.uuid}).gpus
 
@@ -60,13 +66,16 @@ class Inventory:
                 link = replace(link, peer=(a.bus_id, b.bus_id) in view.peers)
             self.links.append(link)
 
-    def ask(self, query: Callable[..., T], *args: Any) -> T | None:
+    def ask(self, query: Callable[..., T], about: Gpu | None = None) -> T | None:
         """Put a question to NVML. None once it has failed: it is not waited for twice."""
         with self._lock:
-            if self.nvml_failure is None:
+            if self.nvml_failure is None and not (about and about.lost):
                 try:
-                    return self._nvml.call(query, *args, timeout=self._timeout)
+                    return self._nvml.call(query, *([about.index] if about else []), timeout=self._timeout)
                 except (nvml.NvmlError, Lost) as failure:
+                    if about and isinstance(failure, nvml.GpuLost):
+                        about.lost = True
+                        return None
                     self._pool.check()
                     self.nvml_failure = failure
                     self._pool.end(self._nvml)
@@ -78,7 +87,7 @@ class Inventory:
         Call it while no worker has a context.
         """
         for gpu in self.installed:
-            for name, value in ({} if gpu.lost else self.ask(nvml.usage, gpu.index) or {}).items():
+            for name, value in (self.ask(nvml.usage, gpu) or {}).items():
                 setattr(gpu, name, value)
         if (
             patience > 0
@@ -86,6 +95,17 @@ class Inventory:
             and not self._pool.stopped.wait(0.5)
         ):
             self.read_usage(patience - 0.5)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.on_the_bus > len(self.installed) > 0:
+            notes.append(
+                f"The PCI bus has {self.on_the_bus} NVIDIA GPUs, and the driver lists {len(self.installed)}. "
+                "Unless a container or a job hides the rest, they failed to start: --gpus makes that a fault."
+            )
+        if complaints := self.ask(nvml.complaints):
+            notes.append(f"NVML refused {listed(complaints)}.")
+        return notes
 
     def may_be_shared(self, pair: Pair) -> bool:
         """Programs on other GPUs share the PCIe tree, and so may those on GPUs that are hidden from us."""
@@ -98,7 +118,7 @@ class Inventory:
     def _view(self, environment: dict[str, str]) -> cuda.View:
         worker = self._pool.fork(environment)
         try:
-            return worker.call(cuda.view, timeout=max(self._timeout, CUDA_START))
+            return worker.call(cuda.view, libraries.toolkit(), timeout=max(self._timeout, CUDA_START))
         except (CudaError, OSError, Lost) as failure:
             self._pool.check()
             self.cuda_failure = failure
@@ -115,11 +135,9 @@ def _by_bus(gpus: tuple[Gpu, ...]) -> list[Gpu]:
 def _granted(installed: list[Gpu], shown: tuple[Gpu, ...], setting: str | None) -> list[Gpu]:
     """CUDA knows best what CUDA_VISIBLE_DEVICES means. It is read here only for what CUDA leaves out."""
     seen = [gpu for gpu in installed if gpu.bus_id in {other.bus_id for other in shown}]
-    if seen and any(
-        gpu.mig for gpu in installed
-    ):  # CUDA shows one MIG instance, and hides the rest by design
-        return seen
     named = installed if setting is None else _named(installed, setting)
+    if seen and any(gpu.mig for gpu in seen):  # CUDA shows one MIG instance, and hides the rest by design
+        return [gpu for gpu in installed if gpu in seen or (gpu.lost and gpu in named)]
     return seen if len(seen) >= len(named) and not any(gpu.lost for gpu in named) else named
 
 

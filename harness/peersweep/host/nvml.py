@@ -15,7 +15,6 @@ UNSUPPORTED = (
     nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND, nvml.NVML_ERROR_NO_PERMISSION,
     nvml.NVML_ERROR_INVALID_ARGUMENT,  # how NVML says that a GPU has no NVLink of that number
 )  # fmt: skip
-LOST = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_UNKNOWN)
 LEVELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 MODES: dict[int, Literal["default", "exclusive", "prohibited"]] = {
     0: "default",
@@ -28,10 +27,15 @@ P2P_READ = 0  # pynvml's own name for it is a tuple, by a stray comma
 
 _handles: dict[int, Any] = {}
 _events: Any = None
+_complaints: dict[str, str] = {}
 
 
 class NvmlError(Exception):
     """pynvml's own errors cannot be sent from one process to another."""
+
+
+class GpuLost(NvmlError):
+    pass
 
 
 class Survey(NamedTuple):
@@ -40,31 +44,42 @@ class Survey(NamedTuple):
     links: list[Link]
 
 
-def ask(query: Callable[..., Any], *args: Any) -> Any:
-    """Every query goes through here. Only "not supported" is None: no other error may pass for an answer."""
+def ask(query: Callable[..., Any], *args: Any, vital: bool = False) -> Any:
+    """Every query goes through here. "Not supported" is None.
+
+    A lost GPU raises, as does any other error in a `vital` query. Elsewhere that is None and a complaint:
+    sandboxes refuse some queries with odd errors, and no GPU is the worse for it.
+    """
     try:
         return query(*args)
     except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_GPU_IS_LOST or (vital and error.value == nvml.NVML_ERROR_UNKNOWN):
+            raise GpuLost(str(error)) from None
         if error.value in UNSUPPORTED:
             return None
-        raise NvmlError(f"{query.__name__}: {error}", error.value) from None
+        if vital:
+            raise NvmlError(f"{query.__name__}: {error}") from None
+        _complaints[query.__name__] = f"{query.__name__} ({error})"
+        return None
+
+
+def complaints() -> list[str]:
+    return list(_complaints.values())
 
 
 def survey() -> Survey:
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
-        raise NvmlError(str(error), error.value) from None
+        raise NvmlError(str(error)) from None
     gpus, ends = [], {}
-    for index in range(ask(nvml.nvmlDeviceGetCount)):
+    for index in range(ask(nvml.nvmlDeviceGetCount, vital=True)):
         try:
-            if handle := ask(nvml.nvmlDeviceGetHandleByIndex, index):  # None where a cgroup withholds it
+            if handle := ask(nvml.nvmlDeviceGetHandleByIndex, index, vital=True):  # a cgroup may withhold it
                 ends[index] = _nvlink_ends(handle)
                 gpus.append(_gpu(index, handle, ends[index]))
                 _handles[index] = handle
-        except NvmlError as error:
-            if error.args[1] not in LOST:
-                raise
+        except GpuLost:
             gpus.append(Gpu(index=index, uuid="", name="unknown", lost=True))
     present = [gpu for gpu in gpus if not gpu.lost]
     links = [_link(a, b, ends) for a, b in permutations(present, 2)]
@@ -88,10 +103,9 @@ def pcie_width(index: int) -> int | None:
     return width
 
 
-def watch_xids(indices: list[int]) -> None:
+def watch_xids(index: int) -> None:
     global _events
-    _events = ask(nvml.nvmlEventSetCreate)
-    for index in indices if _events else ():
+    if _events := _events or ask(nvml.nvmlEventSetCreate):
         ask(nvml.nvmlDeviceRegisterEvents, _handles[index], nvml.nvmlEventTypeXidCriticalError, _events)
 
 
@@ -117,11 +131,12 @@ def _gpu(index: int, handle: Any, ends: Counter[str] | None) -> Gpu:
     def ecc(kind: int) -> Any:
         return ask(nvml.nvmlDeviceGetTotalEccErrors, handle, kind, nvml.NVML_VOLATILE_ECC)
 
+    pci = ask(nvml.nvmlDeviceGetPciInfo, handle)
     return Gpu(
         index=index,
-        uuid=ask(nvml.nvmlDeviceGetUUID, handle),
-        name=ask(nvml.nvmlDeviceGetName, handle),
-        bus_id=bus_id(ask(nvml.nvmlDeviceGetPciInfo, handle).busId),
+        uuid=ask(nvml.nvmlDeviceGetUUID, handle, vital=True) or "",
+        name=ask(nvml.nvmlDeviceGetName, handle) or "unknown",
+        bus_id=bus_id(pci.busId) if pci else "",
         compute_capability=ask(nvml.nvmlDeviceGetCudaComputeCapability, handle),
         compute_mode=MODES.get(ask(nvml.nvmlDeviceGetComputeMode, handle)),
         mig=bool((ask(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]),

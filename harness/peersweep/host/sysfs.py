@@ -4,6 +4,7 @@ import struct
 from pathlib import Path
 from typing import Literal
 
+GPU, NVSWITCH = "0x03", "0x0680"  # PCI classes: any display controller, and "other bridge"
 ACS = 0x000D
 EXTENDED_SPACE = 256
 REDIRECTS = 0b1100  # of requests and completions between peers, up to the root complex
@@ -15,12 +16,11 @@ def bus_id(text: str) -> str:
     return f"{int(domain, 16):04x}:{rest}"
 
 
-def nvidia_gpus(sysfs: Path) -> list[str]:
-    """Their bus ids, whether or not a driver, a cgroup or a container lets us reach them."""
-    return sorted(
-        vendor.parent.name
+def nvidia_devices(sysfs: Path, pci_class: str) -> int:
+    """How many are on the bus, whether or not a driver, a cgroup or a container lets us reach them."""
+    return sum(
+        vendor.read_text().strip() == "0x10de" and vendor.with_name("class").read_text().startswith(pci_class)
         for vendor in sysfs.glob("bus/pci/devices/*/vendor")
-        if vendor.read_text().strip() == "0x10de" and vendor.with_name("class").read_text().startswith("0x03")
     )
 
 

@@ -22,7 +22,7 @@ _STOPPED = {
     "interrupted": "it was interrupted",
     "deadline": "it reached its deadline",
     "fail_fast": "--fail-fast stopped it at the first failure",
-    None: "it was killed, or is still running",
+    None: "it was killed, broke off, or is still running",
 }
 _ACTIVITIES = {
     "peer_mesh": "Peer mapping",

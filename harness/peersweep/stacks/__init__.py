@@ -41,7 +41,10 @@ class Stack(Protocol):
     def download(self, address: int, size: int) -> bytes: ...
 
     def copy(self, target: int, target_ordinal: int, source: int, source_ordinal: int, size: int) -> None:
-        """Queue a copy for the copy engine. Without peer access the driver stages it through the host."""
+        """Queue a copy for the copy engine. Without peer access the driver stages it through the host.
+
+        It waits for no other device's work, which would add to every latency measured.
+        """
 
     def load_kernels(self) -> None:
         """Compile the kernels for the current device, which its first launch would otherwise do."""

@@ -74,7 +74,7 @@ class CupyStack:
 
     @cuda_errors()
     def copy(self, target: int, target_ordinal: int, source: int, source_ordinal: int, size: int) -> None:
-        runtime.memcpyPeer(target, target_ordinal, source, source_ordinal, size)
+        runtime.memcpyPeerAsync(target, target_ordinal, source, source_ordinal, size, DEFAULT_STREAM)
 
     @cuda_errors()
     def load_kernels(self) -> None:

@@ -19,6 +19,7 @@ from peersweep.stacks import Stack
 from peersweep_kernels import Launch, numba_kernels
 
 HANDLE_BYTES = 64
+DEFAULT_STREAM = 0
 
 
 @contextmanager
@@ -96,7 +97,7 @@ class NumbaStack:
     def copy(self, target: int, target_ordinal: int, source: int, source_ordinal: int, size: int) -> None:
         cuda.current_context()
         to, from_ = _primary_context(target_ordinal), _primary_context(source_ordinal)
-        driver.cuMemcpyPeer(target, to.handle, source, from_.handle, size)
+        driver.cuMemcpyPeerAsync(target, to.handle, source, from_.handle, size, DEFAULT_STREAM)
 
     @cuda_errors()
     def load_kernels(self) -> None:

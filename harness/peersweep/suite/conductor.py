@@ -54,7 +54,9 @@ class Conductor:
     def finish(self, interrupted: bool) -> tuple[Report, Path]:
         if interrupted:
             self.session.stop("interrupted")
-        if self._thread:
+        if not self._thread and self.session.sweep and not interrupted:
+            self._run([])  # no item asked for a case, but what is wrong with the machine is still to be said
+        elif self._thread:
             try:
                 self._thread.join()
             except KeyboardInterrupt:

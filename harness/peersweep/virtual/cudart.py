@@ -95,12 +95,12 @@ class Runtime:
         cuda = self._bound()
         {HOST_TO_DEVICE: cuda.upload, DEVICE_TO_HOST: cuda.download}[kind](target, source, size)
 
-    def memcpyPeer(
-        self, target: int, target_ordinal: int, source: int, source_ordinal: int, size: int
-    ) -> None:
+    def memcpyPeerAsync(self, target: int, to: int, source: int, from_: int, size: int, stream: int) -> None:
+        libcuda.default_stream(stream)
         cuda = self._bound()
-        to, from_ = (cuda.retain(cuda.device(ordinal)) for ordinal in (target_ordinal, source_ordinal))
-        cuda.copy(target, to, source, from_, size)
+        for ordinal in (to, from_):
+            cuda.retain(cuda.device(ordinal))
+        cuda.copy(target, source, size)
 
     def ipcGetMemHandle(self, address: int) -> bytes:
         return self._bound().export_handle(address)

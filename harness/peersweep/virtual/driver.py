@@ -207,9 +207,7 @@ class Driver:
         self.synchronize()
         ctypes.memmove(host, self.memory.span(address, size).bytes.ctypes.data, size)
 
-    def copy(
-        self, target_address: int, target_context: Gpu, source_address: int, source_context: Gpu, size: int
-    ) -> None:
+    def copy(self, target_address: int, source_address: int, size: int) -> None:
         gpu = self.current()
         target, source = self.memory.span(target_address, size), self.memory.span(source_address, size)
         route, trip = self._copy_route(target.block, source.block), self.trip(by_kernel=False)
@@ -219,7 +217,7 @@ class Driver:
             return trip.seconds({route: size})
 
         if size:
-            self.streams.queue(gpu, run, target_context, source_context)
+            self.streams.queue(gpu, run)
 
     def _copy_route(self, target: Block, source: Block) -> Route:
         for block in (target, source):

@@ -246,9 +246,12 @@ def cuMemcpyDtoH(host: int, address: int, size: int) -> None:
     cuda().download(host, address, size)
 
 
-@entry(Word, Word, Word, Word, c_size_t)
-def cuMemcpyPeer(target: int, target_context: int, source: int, source_context: int, size: int) -> None:
-    cuda().copy(target, _context(target_context), source, _context(source_context), size)
+@entry(Word, Word, Word, Word, c_size_t, Word)
+def cuMemcpyPeerAsync(target: int, to: int, source: int, from_: int, size: int, stream: int) -> None:
+    default_stream(stream)
+    for context in (to, from_):
+        _context(context)
+    cuda().copy(target, source, size)
 
 
 @entry(Word, Word)

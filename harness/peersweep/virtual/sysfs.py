@@ -1,4 +1,4 @@
-"""The corner of /sys that tells how a GPU's peer traffic is routed: its IOMMU group and its bridge's ACS."""
+"""The corner of /sys that tells what is on the bus, and how its peer traffic is routed: IOMMU and ACS."""
 
 import shutil
 import struct
@@ -9,13 +9,14 @@ from peersweep.virtual.hardware import bus_id
 from peersweep.virtual.spec import MachineFile
 
 IOMMU_TYPES = {"passthrough": "identity", "translated": "DMA-FQ"}
+GPU_CLASS, NVSWITCH_CLASS = "0x030200", "0x068000"
 AER, ACS = 0x0001, 0x000D  # ids of PCI Express extended capabilities
 ACS_REDIRECTS = 0x001D  # source validation, request and completion redirect, upstream forwarding
 
 
 def build(machine: MachineFile, folder: Path) -> Path:
-    """Machines that agree in these three things share one tree, so there are only ever a few."""
-    root = folder / f"sysfs-{machine.gpus}-{machine.iommu}-{machine.acs}"
+    """Machines that agree in these four things share one tree, so there are only ever a few."""
+    root = folder / f"sysfs-{machine.gpus}-{machine.iommu}-{machine.acs}-{bool(machine.peer_limit)}"
     # Some systems clean old files out of /tmp, and leave the directories.
     if (root / "complete").exists():
         return root
@@ -24,6 +25,8 @@ def build(machine: MachineFile, folder: Path) -> Path:
         (tree / "bus/pci/devices").mkdir(parents=True)
         for index in range(machine.gpus):
             _add_gpu(tree, index, machine)
+        if not machine.peer_limit:
+            _identify(tree / "bus/pci/devices/0000:05:00.0", NVSWITCH_CLASS)
         (tree / "complete").touch()
         if not (root / "complete").exists():
             shutil.rmtree(root, ignore_errors=True)
@@ -38,7 +41,7 @@ def build(machine: MachineFile, folder: Path) -> Path:
 def _add_gpu(tree: Path, index: int, machine: MachineFile) -> None:
     bridge = Path("devices/pci0000:00", f"0000:00:{1 + index // 8:02x}.{index % 8}")
     gpu = bridge / bus_id(index)
-    (tree / gpu).mkdir(parents=True)
+    _identify(tree / gpu, GPU_CLASS)
     (tree / bridge / "config").write_bytes(_bridge_config(machine.acs))
     (tree / "bus/pci/devices" / gpu.name).symlink_to("../../.." / gpu)
     if machine.iommu != "off":
@@ -46,6 +49,12 @@ def _add_gpu(tree: Path, index: int, machine: MachineFile) -> None:
         (tree / group).mkdir(parents=True)
         (tree / group / "type").write_text(IOMMU_TYPES[machine.iommu] + "\n")
         (tree / gpu / "iommu_group").symlink_to("../../../.." / group)
+
+
+def _identify(device: Path, pci_class: str) -> None:
+    device.mkdir(parents=True)
+    (device / "vendor").write_text("0x10de\n")
+    (device / "class").write_text(pci_class + "\n")
 
 
 def _bridge_config(acs: bool | None) -> bytes:

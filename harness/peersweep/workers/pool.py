@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from peersweep.model import Gpus, StackName, Stats
-from peersweep.workers.worker import GRACE, Worker
+from peersweep.workers.worker import GRACE, Hung, Worker
 
 if TYPE_CHECKING:
     from peersweep.workers.template import Template
@@ -43,7 +43,8 @@ class Pool:
         self.uuids: Mapping[int, str] = {}
         self.room = 1  # contexts on one GPU, beyond which idle workers make way
         self.stats = Stats(processes=1)  # the template
-        self.abandoned: dict[int, Gpus] = {}  # by pid: the GPUs on which a process outlived SIGKILL
+        self.abandoned: dict[Worker, Gpus] = {}  # each that outlived SIGKILL, and the GPUs that it was using
+        self.failure = ""  # why no more workers could be started
         self.stopped = threading.Event()
         self._template = template
         self._changed = threading.Condition()
@@ -55,9 +56,11 @@ class Pool:
     def fork(self, environment: dict[str, str] | None = None) -> Worker:
         try:
             worker = self._template.fork(environment)
-        except OSError:
+        except (OSError, Hung) as failure:
             self.check()
-            raise
+            self.failure = str(failure)
+            self.stop()
+            raise Stopped from None
         with self._changed:
             self._alive.add(worker)
             self.stats.processes += 1
@@ -71,7 +74,7 @@ class Pool:
         with self._changed:
             self._alive.discard(worker)
             if not ended:
-                self.abandoned.setdefault(worker.pid, gpus)
+                self.abandoned.setdefault(worker, gpus)
 
     @contextmanager
     def turn(self, gpus: Iterable[int]) -> Iterator[None]:
@@ -138,8 +141,8 @@ class Pool:
         self.dismiss(idle)
 
     def stuck(self) -> set[int]:
-        with self._changed:
-            return {gpu for gpus in self.abandoned.values() for gpu in gpus}
+        """The GPUs of abandoned processes that have still not ended."""
+        return {gpu for worker, gpus in list(self.abandoned.items()) if not worker.end(0) for gpu in gpus}
 
     def check(self) -> None:
         if self.stopped.is_set():

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from peersweep.checks import CHECKS
 from peersweep.dead_ends import DeadEnds
 from peersweep.judge import Judge, combined, skipped
@@ -18,7 +20,10 @@ from peersweep.workers.trial import Crew, Trial
 
 
 class Doubtful(Exception):
-    """Our own workers may be what is in the way: they hold memory, and perhaps peer slots."""
+    """Our own workers may be what is in the way: they hold memory, and perhaps peer slots.
+
+    Its arguments are the tries so far.
+    """
 
 
 class Runner:
@@ -44,14 +49,17 @@ class Runner:
                     while waiting:
                         yield excuse(waiting[0]) or self._repeat(crew, waiting[0], self.options.repeat)
                         waiting.pop(0)
-            except Doubtful:
+            except Doubtful as doubt:
                 # A driver may free a peer slot only when its process ends, so end them all.
                 with self._pool.turn(visible), self._leases.links(CHECKS[waiting[0].check].timed):
                     self._pool.dismiss_idle()
                     crew = Crew(self._pool, visible, self.options.timeout, self.dead_ends.paths, fresh=True)
                     outcome = self._repeat(crew, waiting.pop(0), self.options.repeat)
                     crew.disband()
-                yield outcome
+                *earlier, doubted = doubt.args
+                if outcome.verdict == "pass" and doubted.error == "other":  # which crowding would not explain
+                    outcome = replace(outcome, detail=f"a first try gave no answer: {doubted.detail}")
+                yield combined([*(tried for tried in earlier if tried.verdict == "fault"), outcome])
 
     def experiment(self, cases: list[Case], tries: int, timeout: float, until_failure: bool) -> Outcome:
         """The first case that fails, or the last, in fresh workers that see these cases' GPUs alone."""
@@ -84,6 +92,8 @@ class Runner:
             outcomes.append(self._attempt(crew, case))
             hangs = sum(outcome.error == "hang" for outcome in outcomes)
             verdict = outcomes[-1].verdict
+            if not crew.fresh and (verdict == "error" or outcomes[-1].error == "too_many_peers"):
+                raise Doubtful(*outcomes)
             if verdict not in ("pass", "fault") or (until_failure and verdict == "fault"):
                 break
             if hangs in (len(outcomes), 3):  # each of these costs a whole timeout
@@ -100,8 +110,6 @@ class Runner:
         order = Order(case, seed, self.options.size, self._timing, dict(crew.hanging))
         check, began = CHECKS[case.check], time.monotonic()
         last_use = self.options.isolate == "case" or (check.own_worker and case.devices == crew.visible)
-        seen = Trial(crew, order, stuck).run(check.conduct, last_use)
-        outcome = self.judge(case, seen, time.monotonic() - began)
-        if not crew.fresh and (outcome.verdict == "error" or outcome.error == "too_many_peers"):
-            raise Doubtful
-        return outcome
+        left_out = stuck | self.dead_ends.bad_company.difference(case.devices)
+        seen = Trial(crew, order, left_out).run(check.conduct, last_use)
+        return self.judge(case, seen, time.monotonic() - began)

@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
@@ -52,7 +53,6 @@ class Template:
         self._process = started.result()
 
     def _start(self, theirs: socket.socket, started: Future[subprocess.Popen[bytes]]) -> None:
-        cache = user_cache_path("peersweep")
         try:
             with theirs:
                 process = subprocess.Popen(
@@ -60,19 +60,29 @@ class Template:
                     stdin=theirs.fileno(),
                     stdout=2,
                     start_new_session=True,  # Ctrl-C is for the parent, which then ends its children in order
-                    env=os.environ
-                    | {
-                        "PYTHONPATH": os.pathsep.join(sys.path),
-                        "OPENBLAS_NUM_THREADS": "1",  # a process with threads cannot be forked safely
-                        "CUPY_CACHE_DIR": str(cache / "cupy"),
-                        "NUMBA_CACHE_DIR": str(cache / "numba"),
-                    },
+                    env=self._environment(),
                 )
         except OSError as error:
             started.set_exception(error)
         else:
             started.set_result(process)
             process.wait()
+
+    def _environment(self) -> dict[str, str]:
+        try:
+            tempfile.TemporaryFile(dir=user_cache_path("peersweep", ensure_exists=True)).close()
+            caches = user_cache_path()
+        except OSError:  # a container's user may have no home: then the kernels are compiled for each run
+            self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            caches = Path(self._scratch.name)
+        return {
+            "CUPY_CACHE_DIR": str(caches / "peersweep/cupy"),
+            "NUMBA_CACHE_DIR": str(caches / "peersweep/numba"),
+            **os.environ,
+            "XDG_CACHE_HOME": str(caches),
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OPENBLAS_NUM_THREADS": "1",  # a process with threads cannot be forked safely
+        }
 
     def wait_until_warm(self, timeout: float = WARM_UP) -> None:
         with self._lock:

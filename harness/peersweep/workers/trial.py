@@ -17,7 +17,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 START_UP = 180.0  # seconds for contexts and a first compilation, which no case's clock should count
-HARMLESS: tuple[ErrorName, ...] = ("wrong_data", "peer_unsupported")  # these leave a process fit for use
 
 _rig: Rig | None = None
 
@@ -59,12 +58,12 @@ class Crew:
 
 
 class Trial:
-    def __init__(self, crew: Crew, order: Order, stuck: set[int]) -> None:
+    def __init__(self, crew: Crew, order: Order, left_out: set[int]) -> None:
         self.case = order.case
         self.seen = Seen()
         self._crew = crew
         self._order = order
-        self._stuck = stuck
+        self._left_out = left_out  # GPUs that would only spoil the worker, were it to open them for company
         self._hands: list[Hand] = []
         self._throwaways: list[Hand] = []
 
@@ -75,7 +74,7 @@ class Trial:
         )
         self._hands.append(hand)
         for gpu in contexts:
-            if gpu not in hand.contexts and gpu not in self._stuck:
+            if gpu not in hand.contexts and gpu not in self._left_out:
                 self._crew.pool.admit(hand, [gpu])
                 self._call(hand, max(START_UP, self._crew.timeout), _start, gpu)
         return hand
@@ -114,7 +113,7 @@ class Trial:
                 Symptom("hang" if isinstance(lost, Hung) else "other" if ours else "crash", str(lost))
             )
             self.seen.step = None
-        if any(symptom.error not in HARMLESS for symptom in self.seen.symptoms[known:]):
+        if any(map(_spoils, self.seen.symptoms[known:])):
             self._crew.dismiss([hand], self.case.devices)
         if not finished:
             raise CutShort
@@ -143,6 +142,11 @@ class Trial:
         return self.seen
 
 
+def _spoils(symptom: Symptom) -> bool:
+    """Wrong data leaves a process fit for use, unless it came with an error code, as ECC's does."""
+    return symptom.error != "peer_unsupported" and (symptom.error, symptom.code) != ("wrong_data", None)
+
+
 def _perform(post: Post, order: Order, seen: Seen, work: Callable[..., Any], *args: Any) -> Any:
     global _rig
     try:
@@ -154,8 +158,8 @@ def _perform(post: Post, order: Order, seen: Seen, work: Callable[..., Any], *ar
 
 
 def _start(rig: Rig, gpu: int) -> None:
-    rig.use(gpu)
-    rig.stack.load_kernels()
+    with rig.step(gpu, gpu):
+        rig.stack.load_kernels()
 
 
 def _free_buffers() -> bool:
