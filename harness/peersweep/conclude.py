@@ -3,9 +3,11 @@
 from msgspec.structs import replace
 
 from peersweep.diagnosis import evidence
-from peersweep.diagnosis.findings import diagnose
+from peersweep.diagnosis.causes import Trouble
+from peersweep.diagnosis.findings import diagnose, from_trouble
 from peersweep.judge import onsets, verdict_of
-from peersweep.model import Finding, Report
+from peersweep.model import Finding, Gpus, Report
+from peersweep.text import named
 
 
 def with_findings(report: Report, findings: list[Finding]) -> Report:
@@ -18,3 +20,34 @@ def with_findings(report: Report, findings: list[Finding]) -> Report:
 def from_cases(report: Report) -> Report:
     """For a run that was killed, and so left only its journal."""
     return with_findings(report, diagnose(report))
+
+
+def notes(report: Report) -> list[str]:
+    """What is worth knowing of the cases and the GPUs, although it is no finding."""
+    retried = [case for case in report.cases if case.verdict == "pass" and case.detail]
+    narrow = filter(None, map(evidence.narrowed, report.gpus))
+    return [
+        *(f"{case.check} passed on {named(case.devices)}, but {case.detail}." for case in retried),
+        *(f"{text[0].upper()}{text[1:]}." for text in narrow),
+    ]
+
+
+def name_abandoned(report: Report, findings: list[Finding], pid: int, gpus: Gpus, still_there: bool) -> None:
+    """Say that a process outlived SIGKILL: in the finding of its hang, if there is one."""
+    text = f"Process {pid} survived SIGKILL, and was abandoned."
+    if not gpus:
+        report.notes.append(text)
+    elif not still_there:
+        text += f" It ended later, but until then the cases on {named(gpus)} were skipped."
+        findings.append(
+            from_trouble(Trouble("error", "gpu_busy", text, "Sweep again.", gpus), report.options)
+        )
+    else:
+        text += f" Nothing more ran on {named(gpus)}: a reset is needed (nvidia-smi -r, or a reboot)."
+        if hang := next((f for f in findings if f.error == "hang" and set(f.devices) & set(gpus)), None):
+            hang.details.append(text)
+            hang.confirmed = True
+        else:
+            findings.insert(
+                0, from_trouble(Trouble("fault", "hang", text, "Reset the GPUs.", gpus), report.options)
+            )

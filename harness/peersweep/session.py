@@ -9,22 +9,18 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from peersweep import __version__, startup
-from peersweep.conclude import with_findings
-from peersweep.diagnosis import evidence, wording
-from peersweep.diagnosis.findings import advice, diagnose
+from peersweep import __version__, conclude, startup
+from peersweep.diagnosis.causes import Trouble
+from peersweep.diagnosis.findings import diagnose, from_trouble
 from peersweep.diagnosis.lab import no_lab
-from peersweep.errors import ERRORS
 from peersweep.host import libraries, nvml, troubles
 from peersweep.host.inventory import Inventory
-from peersweep.host.troubles import Trouble
 from peersweep.judge import Judge
 from peersweep.machine import Machine
-from peersweep.model import Case, Finding, Gpu, Gpus, Options, Report, Stats
+from peersweep.model import Case, Finding, Gpu, Gpus, Options, Outcome, Report, Stats
 from peersweep.plan import Plan
 from peersweep.report import baseline, store, terminal
 from peersweep.sweep import Sweep
-from peersweep.text import named
 from peersweep.workers.leases import Leases
 from peersweep.workers.pool import Pool, Stopped
 from peersweep.workers.runner import Runner
@@ -130,29 +126,17 @@ class Session:
         )
         # The workers of a killed run take a moment to go, and would be mistaken for other programs.
         inventory.read_usage(patience=GRACE if killed else 0)
-        gpus = self._usable_gpus
-        for gpu in gpus:
+        for gpu in self._usable_gpus:
             inventory.ask(nvml.watch_xids, gpu)
 
-        options = replace(
-            report.options, size=report.options.size or startup.payload_size(gpus, self._machine.size)
-        )
-        report.options = options
+        size = report.options.size or startup.payload_size(self._usable_gpus, self._machine.size)
+        report.options = options = replace(report.options, size=size)
         judge = Judge(
             asked_for=options.gpus if self.plan().too_few else None,
             switched=frozenset(gpu.index for gpu in troubles.switched(inventory)),
         )
         runner = Runner(self._pool, self._leases, options, self._machine.timing, judge)
-        self._pool.room = startup.room(gpus, options.size)
-        failed = startup.start(runner, self.usable)
-        broken = startup.broken_stacks(failed, self.usable, options.stacks)
-        self._note(startup.troubles(failed, broken, self.usable))
-        self._pool.room = startup.room([gpu for gpu in gpus if gpu.index in self.usable], options.size)
-        report.options = replace(
-            options, stacks=tuple(stack for stack in options.stacks if stack not in broken)
-        )
-        if failed:
-            self._pool.dismiss_idle()
+        failed = self._start_each_gpu(runner)
         self.sweep = Sweep(report, self.plan(), runner, self._pool, inventory, self._machine)
         self.sweep.listeners.append(store.Journal(self.folder, report).add)
         for outcome in failed:
@@ -199,25 +183,31 @@ class Session:
         if self.sweep:
             report.cases = self.sweep.outcomes()
             report.notes += self.sweep.unfinished()
-            retried = (case for case in report.cases if case.verdict == "pass" and case.detail)
-            report.notes += [
-                f"{case.check} passed on {named(case.devices)}, but {case.detail}." for case in retried
-            ]
-        report.notes += [
-            f"{narrow[0].upper()}{narrow[1:]}." for narrow in map(evidence.narrowed, report.gpus) if narrow
-        ]
+        report.notes += conclude.notes(report)
         findings = diagnose(report) if self._findings is None else self._findings
-        self._name_the_stuck(findings, stuck)
+        for worker, gpus in self._pool.abandoned.items():
+            conclude.name_abandoned(report, findings, worker.pid, gpus, still_there=stuck.issuperset(gpus))
         if self._pool.failure:
-            findings.append(
-                self._finding(Trouble("error", "other", f"The run broke off: {self._pool.failure}."))
-            )
-        report = with_findings(report, findings)
+            trouble = Trouble("error", "other", f"The run broke off: {self._pool.failure}.")
+            findings.append(from_trouble(trouble, report.options))
+        report = conclude.with_findings(report, findings)
         if self._baseline:
             report.changes = baseline.changes(self._baseline, report)
         self.folder = self.folder or store.create(self._out)
         store.save(report, self.folder)
         return report, self.folder
+
+    def _start_each_gpu(self, runner: Runner) -> list[Outcome]:
+        """Leave out the GPUs and the stacks that will not start, and return their failures."""
+        options = self.report.options
+        self._pool.room = startup.room(self._usable_gpus, options.size)
+        if failed := startup.start(runner, self.usable):
+            broken = startup.broken_stacks(failed, self.usable, options.stacks)
+            self._note(startup.troubles(failed, broken, self.usable))
+            self.report.options = replace(options, stacks=tuple(s for s in options.stacks if s not in broken))
+            self._pool.room = startup.room(self._usable_gpus, options.size)
+            self._pool.dismiss_idle()  # they see the GPUs that are now left out
+        return failed
 
     def _roll_call(self, sweep: Sweep) -> None:
         """A GPU can fall off the bus, or NVML fail, at any time, and no case need have noticed."""
@@ -233,34 +223,4 @@ class Session:
     def _note(self, found: Iterable[Trouble]) -> None:
         for trouble in found:
             self._unusable.update(trouble.unusable)
-            self.report.findings.append(self._finding(trouble))
-
-    def _finding(self, trouble: Trouble) -> Finding:
-        return Finding(
-            verdict=trouble.verdict,
-            error=trouble.error,
-            devices=trouble.devices,
-            pairs=trouble.pairs,
-            summary=trouble.summary,
-            replay=wording.replay_start(trouble.devices, self.report.options),
-            cure=advice(trouble.advice or ERRORS[trouble.error].next_step),
-            code=trouble.code,
-            confirmed=trouble.confirmed,
-        )
-
-    def _name_the_stuck(self, findings: list[Finding], stuck: set[int]) -> None:
-        for worker, gpus in self._pool.abandoned.items():
-            text = f"Process {worker.pid} survived SIGKILL, and was abandoned."
-            hangs = (found for found in findings if found.error == "hang" and set(found.devices) & set(gpus))
-            if not gpus:
-                self.report.notes.append(text)
-            elif not stuck.issuperset(gpus):
-                text += f" It ended later, but until then the cases on {named(gpus)} were skipped."
-                findings.append(self._finding(Trouble("error", "gpu_busy", text, "Sweep again.", gpus)))
-            else:
-                text += f" Nothing more ran on {named(gpus)}: a reset is needed (nvidia-smi -r, or a reboot)."
-                if finding := next(hangs, None):
-                    finding.details.append(text)
-                    finding.confirmed = True
-                else:
-                    findings.insert(0, self._finding(Trouble("fault", "hang", text, "Reset the GPUs.", gpus)))
+            self.report.findings.append(from_trouble(trouble, self.report.options))

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from peersweep.diagnosis.causes import Trouble
 from peersweep.errors import ERRORS, UsageError
 from peersweep.host.inventory import Inventory
-from peersweep.host.troubles import Trouble
 from peersweep.judge import combined
 from peersweep.machine import MIB
 from peersweep.model import STACK_NAMES, Case, Gpu, Gpus, Options, Outcome, StackName

@@ -10,6 +10,20 @@ from peersweep.errors import ErrorName
 from peersweep.model import Case, Gpus, Outcome, Pair, StackName, Symptom, Verdict, Via
 
 
+class Trouble(NamedTuple):
+    """A cause that needs no search: the driver itself reports it."""
+
+    verdict: Verdict
+    error: ErrorName
+    summary: str
+    advice: str = ""  # where the error's usual next step will not do
+    devices: Gpus = ()
+    pairs: tuple[Pair, ...] = ()
+    code: int | None = None
+    unusable: Gpus = ()  # no case can run on these
+    confirmed: bool = True
+
+
 class Sighting(NamedTuple):
     outcome: Outcome
     symptom: Symptom

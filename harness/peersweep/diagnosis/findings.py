@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from peersweep.diagnosis import wording
-from peersweep.diagnosis.causes import Cause, sightings_in
+from peersweep.diagnosis.causes import Cause, Trouble, sightings_in
 from peersweep.diagnosis.cures import Pharmacy
 from peersweep.diagnosis.lab import Lab, Notebook, no_lab
 from peersweep.diagnosis.localise import localise
 from peersweep.errors import ERRORS
 from peersweep.judge import SEVERITY
-from peersweep.model import Cure, Finding, Gpu, Gpus, Outcome, Remedy, Report
+from peersweep.model import Cure, Finding, Gpu, Gpus, Options, Outcome, Remedy, Report
 
 ROUNDS = 8  # of diagnosis, each taking in the faults that the one before came across
 SLOW_MARGIN = 2  # a replay has no siblings to go by. Twice a slow link's speed is still under their median
@@ -53,7 +53,7 @@ def diagnose(
         ]
         for cause in causes:
             cause.smallest |= as_given
-            cure = advice(ERRORS[cause.error].next_step)
+            cure = _advice(ERRORS[cause.error].next_step)
             if cause in curable:
                 cure = _cure(pharmacy.other_routes(cause), pharmacy.good_set(cause), None) or cure
             elif cause.verdict == "fault":
@@ -66,7 +66,21 @@ def diagnose(
     return sorted(findings, key=lambda finding: -SEVERITY.index(finding.verdict))
 
 
-def advice(text: str) -> Cure:
+def from_trouble(trouble: Trouble, options: Options) -> Finding:
+    return Finding(
+        verdict=trouble.verdict,
+        error=trouble.error,
+        devices=trouble.devices,
+        pairs=trouble.pairs,
+        summary=trouble.summary,
+        replay=wording.replay_start(trouble.devices, options),
+        cure=_advice(trouble.advice or ERRORS[trouble.error].next_step),
+        code=trouble.code,
+        confirmed=trouble.confirmed,
+    )
+
+
+def _advice(text: str) -> Cure:
     """What to do next, where nothing could be tried."""
     return Cure(text, (), False, (Remedy(text, (), verified=False),))
 

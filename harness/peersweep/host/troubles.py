@@ -3,28 +3,16 @@
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
+from peersweep.diagnosis.causes import Trouble
 from peersweep.errors import ERRORS, XIDS, CudaError, ErrorName, message_of, name_of
 from peersweep.host import libraries
 from peersweep.host.inventory import Inventory
-from peersweep.model import Gpu, Gpus, Pair, Verdict, Xid
+from peersweep.model import Gpu, Xid
 from peersweep.workers.worker import Hung
 
 # Uncorrectable memory errors, a broken NVLink, and falling off the bus: no program's bug can cause these.
 GRAVE_XIDS = (48, 74, 79, 94, 95)
-
-
-class Trouble(NamedTuple):
-    verdict: Verdict
-    error: ErrorName
-    summary: str
-    advice: str = ""  # where the error's usual next step will not do
-    devices: Gpus = ()
-    pairs: tuple[Pair, ...] = ()
-    code: int | None = None
-    unusable: Gpus = ()  # no case can run on these
-    confirmed: bool = True
 
 
 def of_the_driver(inventory: Inventory, selected: list[Gpu]) -> Iterator[Trouble]:
