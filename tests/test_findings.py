@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from peersweep.judge import exit_status
+from sweeps import onsets
 
 PAIRS = "narrow_as,peer_add,peer_copy"
 
@@ -46,6 +47,13 @@ def test_a_fault_that_needs_a_third_gpu(sweep, replay, checks):
     assert (finding.devices, finding.pairs, finding.cure.devices) == ((0, 2, 3), ((3, 0),), (0, 1, 2, 4))
     assert "GPU 3 logged Xid 31 during the run" in finding.evidence
     assert replay(finding.replay)[1].findings[0].devices == (0, 2, 3)
+
+
+def test_an_onset_owes_nothing_to_the_contexts_of_earlier_cases(sweep):
+    bad = machine({"kind": "zeros", "gpu": 1, "via": ["read"], "with_gpus": [3]})
+    groups = ["peer_mesh", "allreduce_direct", "allreduce_staged", "allreduce_nccl"]
+    report = sweep(bad, checks=",".join(["peer_add", *groups]), stack="cupy", budget=1)
+    assert {check: count for check, (count, *_) in onsets(report).items()} == dict.fromkeys(groups, 4)
 
 
 def test_a_group_that_names_no_pair_is_shrunk_too(sweep):
@@ -128,6 +136,12 @@ def test_a_slow_link(sweep, replay, bad, pairs):
     assert (finding.verdict, finding.error, len(finding.pairs)) == ("fault", "slow", pairs)
     assert {case.tries for case in report.cases if case.error} == {2}
     assert replay(finding.replay)[1].findings[0].error == "slow"
+
+
+def test_a_slow_gpu(sweep):
+    [finding] = sweep(machine({"kind": "slow", "gpu": 1}, gpus=3), checks="bandwidth", stack="cupy").findings
+    assert finding.devices == (1,)
+    assert finding.details[0].startswith("136 GB/s by copy, against a median of 1360 for its like")
 
 
 def test_a_mix_of_nvlink_and_pcie_is_not_accused(sweep):

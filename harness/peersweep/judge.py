@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 from peersweep.checks import GROUP_CHECKS
 from peersweep.model import Case, Onset, Outcome, Pair, Report, StackName, Symptom, Verdict
 from peersweep.seen import Seen
+from peersweep.text import figure
 
 SEVERITY: tuple[Verdict, ...] = ("skip", "pass", "reproduced", "limit", "error", "fault")
 
@@ -57,7 +58,7 @@ class Judge:
         """The outcome, or its failure where a transfer ran under its floor."""
         pair = outcome.devices[0], outcome.devices[-1]
         slow = [
-            (floor, Symptom("slow", f"{gbps:.3g} GB/s by {via}, {floor.reason}", None, pair, via))
+            (floor, Symptom("slow", f"{figure(gbps)} GB/s by {via}, {floor.reason}", None, pair, via))
             for via in ("copy", "read", "write")
             if (floor := self.floors.get((outcome.stack, pair, via)))
             and (gbps := outcome.gbps.get(via, floor.gbps)) < floor.gbps

@@ -6,6 +6,7 @@ from statistics import median
 
 from peersweep.judge import Floor
 from peersweep.model import Gpu, Link, Outcome, Pair, StackName
+from peersweep.text import figure
 
 # A healthy link carries 70 to 90% of its maximum, and siblings differ by a few percent. These leave so much
 # room that noise cannot reach them, while a link at a tenth of its speed is under both.
@@ -31,11 +32,11 @@ def floors(
     for (stack, _, via), speeds in siblings.items():
         usual = median(speeds.values())
         for pair in speeds:
-            floor = usual * OF_SIBLINGS, f"against a median of {usual:.3g} for its like"
+            floor = usual * OF_SIBLINGS, f"against a median of {figure(usual)} for its like"
             link = link_of.get(pair)
             if via == "copy" and link and link.max_gbps and (link.nvlinks or link.level in SWITCHED):
                 floor = max(
-                    floor, (link.max_gbps * OF_MAXIMUM, f"on a link that can carry {link.max_gbps:.3g}")
+                    floor, (link.max_gbps * OF_MAXIMUM, f"on a link that can carry {figure(link.max_gbps)}")
                 )
             found[stack, pair, via] = Floor(*floor, shared=shared(pair))
     return found

@@ -35,7 +35,7 @@ def in_pair_worker(work: Callable[[Rig], None]) -> Callable[[Trial], None]:
 
 
 def in_own_worker(work: Callable[[Rig], None]) -> Callable[[Trial], None]:
-    """For what may hold on to peer slots after its case."""
+    """For a group: at count n it has contexts on those n GPUs alone, and its peer slots end with it."""
     return lambda trial: trial.call(trial.worker(trial.case.check, trial.case.devices), work)
 
 

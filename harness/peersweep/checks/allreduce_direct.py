@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from peersweep.checks import Check, Peers, in_pair_worker
+from peersweep.checks import Check, Peers, in_own_worker
 from peersweep.checks._allreduce import by_tree, tree
 from peersweep.model import Gpus
 from peersweep.rig import Rig
@@ -19,4 +19,6 @@ def provokes(gpus: Gpus, can_peer: Peers) -> bool:
     return not all(can_peer(*pair) for pair in chain(*tree(gpus)))
 
 
-CHECK = Check(conduct=in_pair_worker(run), kind="group", order=21, timed=True, provokes=provokes)
+CHECK = Check(
+    conduct=in_own_worker(run), kind="group", order=21, timed=True, own_worker=True, provokes=provokes
+)

@@ -12,6 +12,7 @@ from peersweep.diagnosis.localise import localise
 from peersweep.errors import ERRORS
 from peersweep.judge import SEVERITY
 from peersweep.model import Cure, Finding, Gpu, Gpus, Options, Outcome, Remedy, Report
+from peersweep.text import figure
 
 ROUNDS = 8  # of diagnosis, each taking in the faults that the one before came across
 SLOW_MARGIN = 2  # a replay has no siblings to go by. Twice a slow link's speed is still under their median
@@ -95,7 +96,7 @@ def _finding(cause: Cause, report: Report, right: set[Gpus], cure: Cure) -> Find
         speeds = [
             s.outcome.gbps[via] for s in cause.sightings if via in s.outcome.gbps and s.site == cause.site
         ]
-        flags += ["--via", via, "--min-gbps", f"{SLOW_MARGIN * min(speeds):.3g}"] if speeds else []
+        flags += ["--via", via, "--min-gbps", figure(SLOW_MARGIN * min(speeds))] if speeds else []
     return Finding(
         verdict=cause.verdict,
         error=cause.error,
